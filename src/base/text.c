@@ -20,6 +20,12 @@ void text_add_bytes(Text *text, const char *bytes, size_t length) {
 }
 
 void text_add_list(Text *text, const char *format, va_list arguments) {
+  bool is_plain = !strchr(format, '%');
+  if (is_plain || !strcmp(format, "%s")) { // most pieces of printed code, and far quicker without vsnprintf
+    const char *piece = is_plain ? format : va_arg(arguments, const char *);
+    text_add_bytes(text, piece, strlen(piece));
+    return;
+  }
   va_list again;
   va_copy(again, arguments);
   char brief[256];
