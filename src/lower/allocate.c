@@ -30,13 +30,13 @@ static void note_lifetimes(Allocator *a, Region *region) {
 
 static int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
 
+// `live` is in the order of its offsets.
 static int first_fit(const Nodes *live, const Buffer *buffer, int offset) {
   offset = round_up(offset, buffer->alignment);
   for (int i = 0; i < live->count; i++) {
     const Buffer *other = buffer_of(live->items[i]);
     if (other->offset >= offset + buffer->bytes || offset >= other->offset + other->bytes) continue;
     offset = round_up(other->offset + other->bytes, buffer->alignment);
-    i = -1;
   }
   return offset;
 }
@@ -53,7 +53,10 @@ static int place_buffers(Allocator *a, int start, bool roomy) {
     live.count = kept;
     buffer->offset = first_fit(&live, buffer, roomy && end - start + buffer->bytes <= FREELY_SPENT ? end : start);
     end = max_int(end, buffer->offset + buffer->bytes);
-    PUSH(a->l->arena, live, a->buffers.items[i]);
+    PUSH(a->l->arena, live, NULL);
+    for (; kept && buffer_of(live.items[kept - 1])->offset > buffer->offset; kept--)
+      live.items[kept] = live.items[kept - 1];
+    live.items[kept] = a->buffers.items[i];
     if (buffer->bytes > largest) largest = buffer->bytes, a->l->hungriest = a->buffers.items[i]->where;
   }
   return round_up(end, BARRIER_PAIR_BYTES);

@@ -85,19 +85,21 @@ static void add(Lowering *l, Pending *pending, Access access) {
   PUSH(l->arena, *pending, access);
 }
 
-static Pending place_in_region(Lowering *l, Region *region, const Pending *entry);
+static Pending place_in_region(Lowering *l, Region *region, const Pending *entry, bool again);
 
-static void place_in_loop(Lowering *l, Node *loop, Pending *pending) {
-  Pending left = place_in_region(l, loop->regions[0], pending);
+// The second walk is for what one iteration leaves to the next. A loop that is met `again`, in the second walk of one
+// around it, has had that already; repeating it would double the time with each level.
+static void place_in_loop(Lowering *l, Node *loop, Pending *pending, bool again) {
+  Pending left = place_in_region(l, loop->regions[0], pending, again);
   if (!left.count) return;
   for (int i = 0; i < left.count; i++) {
     left.items[i].earlier |= ir_is_inside(left.items[i].node, loop);
     if (left.items[i].buffer || !loop->lowered || !loop->lowered->job_loop) add(l, pending, left.items[i]);
   }
-  place_in_region(l, loop->regions[0], pending);
+  if (!again) place_in_region(l, loop->regions[0], pending, true);
 }
 
-static Pending place_in_region(Lowering *l, Region *region, const Pending *entry) {
+static Pending place_in_region(Lowering *l, Region *region, const Pending *entry, bool again) {
   Pending pending = {0};
   for (int i = 0; i < entry->count; i++) PUSH(l->arena, pending, entry->items[i]);
   EACH_NODE (node, region) {
@@ -111,10 +113,10 @@ static Pending place_in_region(Lowering *l, Region *region, const Pending *entry
     Access access;
     for (int base = -1; base < node->operand_count && node->op != OP_COPY; base++)
       if (access_of(l, node, base, &access)) add(l, &pending, access);
-    if (node->op == OP_FOR) place_in_loop(l, node, &pending);
+    if (node->op == OP_FOR) place_in_loop(l, node, &pending, again);
     if (node->op != OP_IF) continue;
-    Pending other = place_in_region(l, node->regions[1], &pending);
-    pending = place_in_region(l, node->regions[0], &pending);
+    Pending other = place_in_region(l, node->regions[1], &pending, again);
+    pending = place_in_region(l, node->regions[0], &pending, again);
     for (int i = 0; i < other.count; i++) add(l, &pending, other.items[i]);
   }
   return pending;
@@ -122,5 +124,5 @@ static Pending place_in_region(Lowering *l, Region *region, const Pending *entry
 
 void place_barriers(Lowering *l) {
   ir_count_uses(l->kernel);
-  place_in_region(l, l->kernel->body, &(Pending){0});
+  place_in_region(l, l->kernel->body, &(Pending){0}, false);
 }

@@ -88,20 +88,26 @@ static void delay(Lowering *l, Node *loop, Node *first, Node *last) {
   ir_remove(loop);
 }
 
-static void delay_in_region(Lowering *l, Region *region) {
+// True if it changed anything. Uses are then counted anew only for a loop around the change, since that walks the whole
+// kernel.
+static bool delay_in_region(Lowering *l, Region *region) {
   Node *first = NULL, *last = NULL;
+  bool changed = false;
   EACH_NODE (node, region) {
-    for (int i = 0; i < COUNT_OF(node->regions) && node->regions[i]; i++) delay_in_region(l, node->regions[i]);
+    for (int i = 0; i < COUNT_OF(node->regions) && node->regions[i]; i++)
+      changed |= delay_in_region(l, node->regions[i]);
     if (node->op == OP_WGMMA) last = node, first = first ? first : node;
   }
   Node *loop = region->owner;
-  if (!last || !loop || loop->op != OP_FOR || !can_delay(loop, first, last)) return;
+  if (!last || !loop || loop->op != OP_FOR) return changed;
+  if (changed) ir_count_uses(l->kernel);
+  if (!can_delay(loop, first, last)) return changed;
   delay(l, loop, first, last);
-  ir_count_uses(l->kernel);
+  return true;
 }
 
 void delay_products(Lowering *l) {
   if (!l->target.hopper) return;
   ir_count_uses(l->kernel);
-  delay_in_region(l, l->kernel->body);
+  if (delay_in_region(l, l->kernel->body)) ir_walk(l->kernel->body, NULL, NULL);
 }

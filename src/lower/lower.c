@@ -33,6 +33,8 @@ static void (*const passes[])(Lowering *) = {
     place_barriers,   // wherever threads could race
 };
 
+static bool fits(const Lowering *l) { return l->plan.shared_bytes <= l->target.shared_bytes; }
+
 // Gives up what is least missed. False if nothing is left to give up.
 static bool spend_less(const Lowering *l, Budget *budget) {
   int excess = l->plan.shared_bytes - l->target.shared_bytes;
@@ -40,8 +42,10 @@ static bool spend_less(const Lowering *l, Budget *budget) {
     budget->stages = max_int(2, budget->stages - (excess + l->stage_bytes - 1) / l->stage_bytes);
   else if (l->uses_outbox)
     budget->outbox = false;
-  else if (budget->side_loads)
+  else if (l->uses_side_loads)
     budget->side_loads = false;
+  else if (l->rings.count) // each keeps its bytes throughout, whereas the buffers of copies take turns
+    budget->rings = false;
   else if (budget->stages)
     budget->stages = 0;
   else if (l->can_split)
@@ -53,17 +57,17 @@ static bool spend_less(const Lowering *l, Budget *budget) {
 
 Lowering *lower_kernel(Arena *arena, const Kernel *kernel, const Target *target, const Facts *facts, bool verify) {
   int stages = facts->stages ? min_int(facts->stages, MOST_STAGES) : USUAL_STAGES;
-  Budget budget = {.stages = max_int(stages, 2), .outbox = target->hopper, .side_loads = true};
+  Budget budget = {.stages = max_int(stages, 2), .outbox = target->hopper, .side_loads = true, .rings = true};
   arena->limit = MOST_BYTES; // NVRTC would take many minutes over what comes near it
   for (;;) {
     Lowering *l = NEW(arena, Lowering, 1);
     *l = (Lowering){.arena = arena, .kernel = ir_copy_kernel(arena, kernel), .target = *target, .budget = budget};
     memcpy(&l->facts, facts, facts_bytes(kernel));
-    for (int pass = 0; pass < COUNT_OF(passes); pass++) {
+    for (int pass = 0; pass < COUNT_OF(passes) && fits(l); pass++) {
       passes[pass](l);
       if (verify) ir_verify(l->kernel);
     }
-    if (l->plan.shared_bytes <= target->shared_bytes) return l;
+    if (fits(l)) return l;
     budget = l->budget;
     if (!spend_less(l, &budget))
       ir_fail(&(Builder){l->kernel, .where = l->hungriest},

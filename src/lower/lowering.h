@@ -81,7 +81,7 @@ typedef struct Order {
 // What an attempt may spend on shared memory.
 typedef struct Budget {
   int stages; // 0 stages nothing
-  bool outbox, side_loads;
+  bool outbox, side_loads, rings;
   int halvings; // of each product's K
 } Budget;
 
@@ -97,9 +97,9 @@ struct Lowering {
   int maps_promised;
   int stage_bytes; // what one more stage would cost
   int outbox;      // its offset in shared memory
-  bool uses_outbox, can_split;
+  bool uses_outbox, uses_side_loads, can_split;
   const Where *hungriest; // who asked for the most shared memory
-  Plan plan;
+  Plan plan;              // until allocate_shared, its shared memory is only that of the rings
 };
 
 Lowered *notes(Lowering *l, Node *node);

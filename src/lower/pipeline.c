@@ -71,14 +71,12 @@ static void start_early_copies(const Pipeliner *p) {
   notes(p->l, ir_for(&b, count, NULL, body.region))->unroll = 1;
 }
 
-typedef struct Renaming {
-  Node *from, *to;
-} Renaming;
-
 static void rename_base(Node *node, void *context) {
-  const Renaming *renaming = context;
-  for (int i = 0; i < node->operand_count && node->op != OP_SLOT; i++)
-    if (node->operands[i] == renaming->from) node->operands[i] = renaming->to;
+  const Pipeliner *p = context;
+  for (int i = 0; i < node->operand_count && node->op != OP_SLOT; i++) {
+    int id = node->operands[i]->id;
+    if (id < p->ids && p->map[id]) node->operands[i] = p->map[id];
+  }
 }
 
 static void pipeline_loop(Node *loop, void *context) {
@@ -118,8 +116,10 @@ static void pipeline_loop(Node *loop, void *context) {
                with(&b, OP_SUB, ir_select(&b, with(&b, OP_EQ, slot, 0), ir_integer(&b, stages), slot), 1));
   for (int i = 0; i < p.copies.count; i++) {
     ir_remove(p.copies.items[i]);
-    ir_walk(body, rename_base, &(Renaming){buffers[i], slots[i]});
+    p.map[buffers[i]->id] = slots[i];
   }
+  ir_walk(body, rename_base, &p);
+  for (int i = 0; i < p.copies.count; i++) p.map[buffers[i]->id] = NULL;
 }
 
 // wgmma reads shared memory behind the back of plain copies.

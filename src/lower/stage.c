@@ -10,7 +10,7 @@ enum { SMALLEST_SIDE_COPY = 2048, MOST_COPY_STAGES = 3 };
 typedef struct Stager {
   Lowering *l;
   bool *hidden; // by node: the producer, one thread with no tiles, cannot compute it
-  bool *operand;
+  bool *operand, *around_product;
   int accesses[MAX_ARRAYS];
   bool changed, has_products, has_traps, has_atomics, rings_in_loops;
 } Stager;
@@ -48,8 +48,10 @@ static void survey_node(Node *node, void *context) {
   if (op_has(node->op, READS | WRITES)) s->accesses[node->operands[0]->at.index]++;
   s->has_atomics |= node->op == OP_ATOMIC;
   s->has_traps |= node->op == OP_TRAP;
-  s->has_products |= node->op == OP_MMA;
-  for (int i = 0; node->op == OP_MMA && i < 2; i++) {
+  if (node->op != OP_MMA) return;
+  s->has_products = true;
+  for (const Node *loop = enclosing_loop(node); loop; loop = enclosing_loop(loop)) s->around_product[loop->id] = true;
+  for (int i = 0; i < 2; i++) {
     const Node *source = node->operands[i];
     while (source->op == OP_PERMUTE || source->op == OP_RESHAPE) source = source->operands[0];
     s->operand[source->id] = true;
@@ -85,13 +87,13 @@ static void stage_node(Node *node, void *context) {
   if (node->op != OP_LOAD || !is_tile(node)) return;
   const Node *loop = enclosing_loop(node);
   int element = dtype_bytes(node->type.dtype), bytes = element << position_bits(&node->type.shape);
-  bool side_load = l->budget.side_loads && loop && contains(loop, OP_MMA);
+  bool side_load = l->budget.side_loads && loop && s->around_product[loop->id];
   int inner = access_inner_axis(l, node);
   if (!(s->operand[node->id] || side_load) || inner < 0 || !pads_with_zero(node)) return;
   if (!is_read_only(l, node->operands[0]->at.index)) return;
 
   Lowered *decided = notes(l, node);
-  if (!decided->zero_padding && producer_can_fetch(s, node)) {
+  if (l->budget.rings && !decided->zero_padding && producer_can_fetch(s, node)) {
     decided->staging = STAGING_RING;
     decided->ring = NEW(l->arena, Ring, 1);
     *decided->ring = (Ring){.index = l->rings.count,
@@ -100,6 +102,7 @@ static void stage_node(Node *node, void *context) {
                             .slot_bytes = max_int(bytes, OPERAND_ALIGNMENT)};
     PUSH(l->arena, l->rings, decided->ring);
     l->maps_promised++;
+    l->plan.shared_bytes += decided->ring->stages * decided->ring->slot_bytes;
     if (loop) l->stage_bytes += decided->ring->slot_bytes;
     s->rings_in_loops |= loop != NULL;
   } else if ((s->operand[node->id] || bytes >= SMALLEST_SIDE_COPY) &&
@@ -108,12 +111,14 @@ static void stage_node(Node *node, void *context) {
                  VECTOR_BYTES) {
     decided->staging = STAGING_COPY;
   }
+  l->uses_side_loads |= decided->staging && !s->operand[node->id];
 }
 
 void stage_loads(Lowering *l) {
   if (l->target.sm < 80 || !l->budget.stages) return;
   int count = l->kernel->node_count;
-  Stager s = {l, NEW(l->arena, bool, count), .operand = NEW(l->arena, bool, count)};
+  Stager s = {l, NEW(l->arena, bool, count), .operand = NEW(l->arena, bool, count),
+              .around_product = NEW(l->arena, bool, count)};
   do {
     s.changed = false;
     memset(s.accesses, 0, sizeof s.accesses);

@@ -3,7 +3,18 @@
 // iteration before, once it has started this one's.
 #include "lower/loops.h"
 
+#include <string.h>
+
 enum { MOST_RUNNING = 16 };
+
+// A byte for each node. The waits share it, since one for each would take memory that grows with their square.
+typedef VECTOR(char) Scratch;
+
+static char *cleared(Lowering *l, Scratch *scratch) {
+  int count = l->kernel->node_count;
+  if (count > scratch->capacity) scratch->items = NEW(l->arena, char, scratch->capacity = 2 * count);
+  return memset(scratch->items, 0, (size_t)count);
+}
 
 // Waits for the first `count` of the running products.
 static void wait_for(Lowering *l, Builder b, Nodes *running, int count) {
@@ -27,11 +38,12 @@ static bool is_plain_arithmetic(const Node *node) {
 }
 
 // `user` is about to wait. Brings before it the arithmetic for the region's yields that need not wait.
-static void bring_work_forward(Lowering *l, Node *user, const Nodes *running) {
+static void bring_work_forward(Lowering *l, Node *user, const Nodes *running, Scratch *scratch) {
   enum { READY, LATER, MOVABLE, WANTED };
   const Region *region = user->region;
   const Nodes *yields = &region->yields;
-  char *states = NEW(l->arena, char, l->kernel->node_count);
+  if (!yields->count) return;
+  char *states = cleared(l, scratch);
   for (int i = 0; i < running->count; i++) states[running->items[i]->id] = LATER;
   for (Node *node = user; node != region->last->next; node = node->next) {
     bool movable = is_plain_arithmetic(node);
@@ -138,7 +150,7 @@ static bool overwrites(const Node *node, const Node *product) {
   return a->op == OP_PARAMETER && a->region == node->region && node->region->yields.items[a->at.index] == node;
 }
 
-static void wait_in_region(Lowering *l, Region *region) {
+static void wait_in_region(Lowering *l, Region *region, Scratch *scratch) {
   Nodes running = {0}, released = {0};
   for (Node *node = region->first; node; node = node->next) {
     int needed = node->op != OP_WGMMA && (contains(node, OP_WGMMA) || contains(node, OP_EXIT)) ? running.count : 0;
@@ -151,12 +163,12 @@ static void wait_in_region(Lowering *l, Region *region) {
       if ((!continues && touches(node, product)) || overwrites(node, product)) needed = i + 1;
     }
     if (needed && running.items[needed - 1]->operands[WGMMA_ENABLED]->op != OP_CONSTANT) { // it was delayed
-      bring_work_forward(l, node, &running);
+      bring_work_forward(l, node, &running, scratch);
       settle_work(l, node);
     }
     wait_for(l, ir_before(l->kernel, node), &running, needed);
     if (node->op == OP_WGMMA) PUSH(l->arena, running, node);
-    for (int i = 0; i < COUNT_OF(node->regions) && node->regions[i]; i++) wait_in_region(l, node->regions[i]);
+    for (int i = 0; i < COUNT_OF(node->regions) && node->regions[i]; i++) wait_in_region(l, node->regions[i], scratch);
   }
   if (only_accumulates(region->owner, &running))
     keep_running(l, region->owner, &running, &released);
@@ -173,5 +185,5 @@ static void wait_in_region(Lowering *l, Region *region) {
 void place_waits(Lowering *l) {
   if (!l->target.hopper) return;
   ir_count_uses(l->kernel);
-  wait_in_region(l, l->kernel->body);
+  wait_in_region(l, l->kernel->body, &(Scratch){0});
 }

@@ -52,6 +52,32 @@ support.each_device("blocks", function()
   end)
 end)
 
+support.each_device("a nest of loops", function()
+  it("keeps its accesses in order from one iteration to the next, at each level", function()
+    local function turn(x) x:store({ 1, 1 }, x:load({ 1, 1 }, { 32, 32 }):transpose() + 1) end
+    local kernel = gpu.kernel(function(x, y, z, trips)
+      for _ = 1, trips do
+        turn(x)
+        for _ = 1, trips do
+          for _ = 1, trips do
+            turn(z)
+          end
+          turn(y)
+        end
+      end
+    end)
+    local function start(i, j) return 100 * i + j end
+    local arrays = {}
+    for depth = 1, 3 do
+      arrays[depth] = gpu.array(grid({ 32, 32 }, start), "i32")
+    end
+    kernel:launch(1, arrays[1], arrays[2], arrays[3], 3)
+    for depth = 1, 3 do
+      assert.same(grid({ 32, 32 }, function(i, j) return start(j, i) + 3 ^ depth end), arrays[depth]:totable())
+    end
+  end)
+end)
+
 support.each_device("launches", function()
   it("read what the launch just before them wrote", function()
     local blocks = support.standin and 3 or 40

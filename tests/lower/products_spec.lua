@@ -95,6 +95,20 @@ support.each_device("a loop of products", function(device)
     check(unrolled, TM, TN, 48 * TK, {})
   end)
 
+  it("may be one of more than shared memory would hold at once", function()
+    local LOOPS, DEPTH = 6, 4 * TK
+    local several = gpu.kernel(function(a, b, c, trips)
+      local acc, each = gpu.zeros { TM, TN }, trips * TK // DEPTH // LOOPS
+      for loop in gpu.unroll(1, LOOPS) do
+        for k = (loop - 1) * each + 1, loop * each do
+          acc = gpu.mma(a:load({ gpu.bid(1), k }, { TM, DEPTH }), b:load({ k, 1 }, { DEPTH, TN }), acc)
+        end
+      end
+      c:store({ gpu.bid(1), 1 }, acc)
+    end)
+    check(several, TM + 6, TN, 3 * LOOPS * DEPTH, {})
+  end)
+
   it("takes misaligned views", function() check(plain, 70, 40, 100, { skip = 1 }) end)
 
   it("runs more blocks than the device has multiprocessors", function()

@@ -50,6 +50,31 @@ describe("input far past a limit", function()
   end
 end)
 
+describe("a kernel far larger than usual", function()
+  -- Translation comes before the search for NVRTC, which would take minutes over these.
+  local PRELUDE = [[
+    local x, out = gpu.zeros({ 256, 256 }, "bf16"), gpu.zeros { 256, 256 }
+    local function products(count)
+      for i in gpu.unroll(1, count) do
+        local acc = gpu.zeros { 128, 128 }
+        for k = 1, #x do acc = gpu.mma(x:load({ i, k }, { 128, 64 }), x:load({ k, 1 }, { 64, 128 }), acc) end
+        out:store({ i, 1 }, acc)
+      end
+    end
+    local function nest(depth)
+      if depth == 0 then return out:store({ 1, 1 }, out:load({ 1, 2 }, { 32, 32 }):transpose()) end
+      for _ = 1, #x do nest(depth - 1) end
+    end
+  ]]
+
+  for _, body in ipairs { "products(200)", "nest(40)" } do
+    it("is translated within the limit on memory: " .. body, function()
+      local source = ("print(pcall(function() gpu.kernel(function() %s end):compile 'sm_90a' end))"):format(body)
+      assert.matches("GPUTILE_NVRTC is", (script("GPUTILE_DEVICE=cpu GPUTILE_NVRTC=/", PRELUDE .. source)))
+    end)
+  end
+end)
+
 describe("a script's names and strings", function()
   it("never become CUDA C", function()
     gpu.use "cpu"
