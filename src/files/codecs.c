@@ -142,10 +142,28 @@ static int release_json(lua_State *L) {
   return 0;
 }
 
-// decode_json(text): its value, in which null is false; or nil and what is wrong.
+// No fewer than the text has, if it is JSON: each value but the first follows a comma or an opening bracket.
+static lua_Integer count_json_values(const char *text, size_t length) {
+  lua_Integer count = 1;
+  bool quoted = false;
+  for (size_t i = 0; i < length; i++) {
+    if (text[i] == '"')
+      quoted = !quoted;
+    else if (quoted)
+      i += text[i] == '\\';
+    else
+      count += text[i] == ',' || text[i] == '[' || text[i] == '{';
+  }
+  return count;
+}
+
+// decode_json(text, most_values): its value, in which null is false; or nil and what is wrong. The values are counted
+// first, since each takes a hundred times the bytes of its shortest text.
 static int decode_json(lua_State *L) {
   size_t length;
   const char *text = luaL_checklstring(L, 1, &length);
+  lua_Integer most = luaL_checkinteger(L, 2), count = count_json_values(text, length);
+  if (count > most) codec_fail(L, "its JSON has about %lld values, and the limit is %lld", count, most);
   json_t **root = push_guard(L, "gpu.codecs.json", sizeof *root, release_json);
   json_error_t problem;
   *root = json_loadb(text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);

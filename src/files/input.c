@@ -89,13 +89,15 @@ static int input_array(lua_State *L) {
 
   int64_t shape[MAX_RANK];
   size_t bytes = (size_t)dtype_bytes(dtype);
-  bool overflow = false;
+  bool overflow = false, empty = false;
   for (int axis = 0; axis < rank; axis++) {
     lua_geti(L, 4, axis + 1);
     shape[axis] = lua_tointeger(L, -1);
     lua_pop(L, 1);
+    empty |= !shape[axis];
     overflow |= __builtin_mul_overflow(bytes, shape[axis], &bytes);
   }
+  if (empty) bytes = 0, overflow = false; // its other sides may still be refused, for what they are
   if (overflow || offset > mapping->bytes || bytes > mapping->bytes - offset)
     codec_fail(L, "it holds an array that is larger than the file");
 

@@ -121,6 +121,18 @@ describe("gpu.read", function()
     end
     refuses_bytes("tensor 'a' has no valid", file '"a":1')
     refuses_bytes("not valid JSON", file('"a":' .. ("["):rep(100000)))
+    refuses_bytes(
+      "at most 2^48 elements",
+      file(tensor("a", "F32", (1 << 62) .. ",0", 0, 0), tensor("b", "U8", 4, 0, 4))
+    )
+  end)
+
+  it("counts the values of JSON before it builds them, and not what strings hold", function()
+    refuses_bytes("values, and the limit is 1048576", ("<s8"):pack('{"a\\\\":[' .. ("{},"):rep(1 << 19) .. "1]}"))
+    refuses_bytes("values, and the limit is 8388608", "[" .. ("1,"):rep(1 << 23) .. "1]")
+    local metadata = { note = '"' .. ("[{,"):rep(1 << 19) }
+    gpu.write(path "noted.safetensors", {}, { metadata = metadata })
+    assert.same({}, gpu.read(path "noted.safetensors", CPU))
   end)
 end)
 

@@ -5,6 +5,7 @@ local excerpt, fail = common.excerpt, common.fail
 
 local LENGTH_BYTES = 8
 local MAX_HEADER_BYTES = 100000000
+local MAX_HEADER_VALUES = 1 << 20 -- a tensor takes about eight
 local METADATA = "__metadata__"
 
 -- stylua: ignore
@@ -22,7 +23,7 @@ local function read_header(input)
     fail("it is truncated: its header claims %.0f bytes of its %d", length % 2 ^ 64, #input)
   end
   if length > MAX_HEADER_BYTES then fail("its header has %d bytes, and the limit is %d", length, MAX_HEADER_BYTES) end
-  local header, problem = codecs.decode_json(input:read(LENGTH_BYTES, length))
+  local header, problem = codecs.decode_json(input:read(LENGTH_BYTES, length), MAX_HEADER_VALUES)
   return header or fail("its header is not valid JSON: %s", excerpt(problem)), LENGTH_BYTES + length
 end
 
