@@ -5,6 +5,9 @@ local support = {}
 -- True when the GPU is the stand-in, which is slow and has no PTX.
 support.standin = os.getenv "STANDIN" ~= nil
 
+-- True under `make sanitize`.
+support.sanitized = os.getenv "SANITIZED" ~= nil
+
 -- The title matters: `make test` picks the specs for the stand-in by their " on cuda:N".
 local function describe_devices(title, body, with_cpu)
   local gpu = require "gpu"

@@ -98,6 +98,7 @@ static int rescale(lua_State *L) {
   size_t count;
   gputile_array source = check_array(L, 1, &from, &count);
   char *target = push_new_array(L, to, source.ndim, source.shape);
+  source = check_array(L, 1, &from, &count);
   double old_white = white_of(from), white = white_of(to);
   for (size_t i = 0; i < count; i++) {
     double level = scalar_convert(scalar_read(from, (char *)source.data + i * dtype_bytes(from)), from, DTYPE_F64).f;

@@ -20,7 +20,8 @@ void *push_guard(lua_State *L, const char *type, size_t bytes, lua_CFunction rel
 
 // Pushes a row-major array on the CPU, and returns its memory for the caller to fill.
 void *push_new_array(lua_State *L, DType dtype, int rank, const int64_t *shape);
-// The argument at `index`, which must be a row-major array on the CPU.
+// The argument at `index`, which must be a row-major array on the CPU. Its data last only until Lua next allocates,
+// since a finalizer may free it.
 gputile_array check_array(lua_State *L, int index, DType *dtype, size_t *count);
 DType check_dtype(lua_State *L, int index);
 

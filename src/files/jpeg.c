@@ -130,12 +130,12 @@ static void write_last_buffer(j_compress_ptr writer) {
 }
 
 int encode_jpeg(lua_State *L) {
+  int quality = (int)luaL_checkinteger(L, 3);
+  Jpeg *codec = push_codec(L);
   DType dtype;
   size_t count;
   gputile_array pixels = check_array(L, 2, &dtype, &count);
-  int quality = (int)luaL_checkinteger(L, 3);
 
-  Jpeg *codec = push_codec(L);
   j_compress_ptr writer = &codec->writer;
   jpeg_create_compress(writer);
   codec->destination.init_destination = start_buffer;

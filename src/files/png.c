@@ -104,12 +104,12 @@ static void flush_nothing(png_structp png) { (void)png; }
 
 int encode_png(lua_State *L) {
   static const int kinds[] = {PNG_COLOR_TYPE_GRAY, PNG_COLOR_TYPE_GRAY_ALPHA, PNG_COLOR_TYPE_RGB, PNG_COLOR_TYPE_RGBA};
+  Png *codec = push_codec(L, true);
   DType dtype;
   size_t count;
   gputile_array pixels = check_array(L, 2, &dtype, &count);
   uint32_t height = (uint32_t)pixels.shape[0], width = (uint32_t)pixels.shape[1];
 
-  Png *codec = push_codec(L, true);
   png_structp png = codec->png;
   png_set_write_fn(png, L, write_bytes, flush_nothing);
   png_set_IHDR(png, codec->info, width, height, 8 * dtype_bytes(dtype), kinds[pixels.shape[2] - 1], PNG_INTERLACE_NONE,

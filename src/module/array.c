@@ -38,8 +38,9 @@ Array *array_push(lua_State *L, const Strided *view) { return push_userdata(L, v
 
 void array_push_view(lua_State *L, int index, const Strided *view) {
   const Array *base = lua_touserdata(L, index);
+  Buffer **buffer = base->buffer; // before a finalizer can free the base, and point that into the base itself
   Array *array = push_userdata(L, view, &VIEW);
-  array->buffer = base->buffer, array->is_tile = base->is_tile;
+  array->buffer = buffer, array->is_tile = base->is_tile;
   if (lua_getiuservalue(L, index, 1) == LUA_TNIL) lua_copy(L, index, -1);
   lua_setiuservalue(L, -2, 1);
 }

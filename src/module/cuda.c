@@ -248,7 +248,8 @@ static int lua_cuda_compile(lua_State *L) {
 }
 
 static int collect_cuda(lua_State *L) {
-  CudaKernel *cuda = lua_touserdata(L, 1);
+  CudaKernel *cuda = to_tagged(L, 1, sizeof *cuda, CUDA);
+  if (!cuda) return 0;
   program_release(&cuda->program);
   arena_free(&cuda->arena);
   *cuda = (CudaKernel){.tag = CUDA};

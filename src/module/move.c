@@ -222,15 +222,17 @@ static int move_astype(lua_State *L) {
 
 // ---- Out to Lua
 
-static void push_nested(lua_State *L, const Strided *view, int axis, int64_t offset) {
+static void push_nested(lua_State *L, const Array *array, int axis, int64_t offset) {
+  const Strided *view = &array->view;
   if (axis == view->rank) {
     push_scalar(L, view->dtype, scalar_read(view->dtype, view->data + offset * dtype_bytes(view->dtype)));
     return;
   }
   if (view->shape[axis] > INT_MAX) fail(L, "a Lua table cannot hold %lld elements", (long long)view->shape[axis]);
   lua_createtable(L, (int)view->shape[axis], 0);
+  if (!array_device(array)) check_live_array(L, 1); // which fails: a finalizer has just freed it
   for (int64_t i = 0; i < view->shape[axis]; i++) {
-    push_nested(L, view, axis + 1, offset + i * view->strides[axis]);
+    push_nested(L, array, axis + 1, offset + i * view->strides[axis]);
     lua_rawseti(L, -2, i + 1);
   }
 }
@@ -252,12 +254,16 @@ static int move_totable(lua_State *L) {
   const Array *array = check_readable(L);
   bool on_host = array_device(array)->is_host;
   // A broadcast or empty array costs nothing, but its tables would grow until the system ended the process.
-  double values = 1, leaves = 1;
-  for (int axis = 0; axis < array->view.rank; axis++) values += leaves *= (double)array->view.shape[axis];
-  if (values * 2 * sizeof(lua_Number) > (double)host_device(L)->memory)
+  enum { TABLE_BYTES = 64, ENTRY_BYTES = 16 };
+  double bytes = 0, tables = 1;
+  for (int axis = 0; axis < array->view.rank; axis++) {
+    bytes += tables * (TABLE_BYTES + ENTRY_BYTES * (double)array->view.shape[axis]);
+    tables *= (double)array->view.shape[axis];
+  }
+  if (bytes > (double)host_device(L)->memory)
     fail(L, "not enough memory for a table of shape %s: take a slice",
          show_list(L, array->view.rank, array->view.shape));
-  push_nested(L, on_host ? &array->view : &fetch(L, 1)->view, 0, 0);
+  push_nested(L, on_host ? array : fetch(L, 1), 0, 0);
   if (on_host) return 1;
   lua_insert(L, -2);
   array_discard(L);

@@ -4,7 +4,6 @@ local shell = require "cli.shell"
 local support = require "support"
 
 local THOROUGH = os.getenv "THOROUGH" ~= nil
-local SANITIZED = os.getenv "SANITIZED" ~= nil
 local WORKLOAD = "tests/survival/workload.lua"
 
 support.each_device("a host", function(device)
@@ -39,7 +38,7 @@ support.each_device("a host", function(device)
   end)
 
   it("stays at flat memory through launches, dropped arrays and dropped kernels", function()
-    local scale = (support.standin or SANITIZED) and 5000 or THOROUGH and 1 or 20
+    local scale = (support.standin or support.sanitized) and 5000 or THOROUGH and 1 or 20
     local grown = run(COUNTER .. "local scale = " .. scale .. [[
 
       local function resident() return io.open("/proc/self/statm"):read("a"):match " (%d+)" * 4096 end
@@ -55,7 +54,7 @@ support.each_device("a host", function(device)
       assert(gpu.memory().peak < 1 << 30 and gpu.memory().used == 256)
       print((after - before) // (1 << 20))]])
     -- A sanitizer holds freed memory back on purpose.
-    assert.is_true(tonumber(grown) < 32 or SANITIZED, grown .. " MiB")
+    assert.is_true(tonumber(grown) < 32 or support.sanitized, grown .. " MiB")
   end)
 
   it("may drop arrays and kernels that queued work still uses", function()
@@ -96,6 +95,41 @@ support.each_device("a host", function(device)
       collectgarbage()
       print(a[1], other[1], finalized)]])
     assert.equal("200\t50\t50\n", out)
+  end)
+
+  it("may free an array from a finalizer, at any moment of its use", function()
+    local folder = shell.output("mktemp -d"):match "%S+"
+    finally(function() shell.output("rm -r " .. folder) end)
+    local source = [[
+      local function written(name)
+        return function(a)
+          gpu.write(os.getenv "FOLDER" .. name, a)
+          return gpu.read(os.getenv "FOLDER" .. name, { device = "cpu" })[16][4][3]
+        end
+      end
+      local png, jpeg = written "/a.png", written "/a.jpg"
+      local uses = {
+        { "u8", function(a) return a:totable()[16][4][3] end },
+        { "u8", function(a) return a:tobytes():byte(-1) end },
+        { "u8", function(a) return a:clone()[16][4][3] end },
+        { "u8", function(a) return a[16]:flip(1)[1][3] end },
+        { "u8", written "/a.npy" }, { "u8", png }, { "u8", jpeg }, { "i32", png },
+      }
+      local function free_later(a, cycles)
+        setmetatable({}, { __gc = function() if cycles == 0 then a:free() else free_later(a, cycles - 1) end end })
+      end
+      collectgarbage("incremental", 1, 1000, 40) -- a whole cycle at each chance
+      for _, use in ipairs(uses) do
+        local cycles, ok, result = 0, false, nil
+        while not ok do
+          local a = gpu.full({ 16, 4, 3 }, 7, use[1])
+          free_later(a, cycles)
+          ok, result = pcall(use[2], a)
+          assert(result == 7 or not ok and result:find "freed", result)
+          cycles = cycles + 1
+        end
+      end]]
+    run(source, "MALLOC_PERTURB_=1 FOLDER=" .. folder)
   end)
 
   it("may close with work queued, while its finalizers still use the module", function()
@@ -151,7 +185,9 @@ support.each_device("a host", function(device)
       assert(gpu.ones(4):clone()[4] == 1)
       gpu.sync()
       if second then print(first, second) end]]
-    assert.equal("0\t0\n", run(source, ("LIBRARY=%s WORKLOAD=%s"):format(library, WORKLOAD)))
+    -- A child cannot call the driver to give back what its parent took.
+    local leaks = device == "cpu" and "" or "LSAN_OPTIONS=detect_leaks=0"
+    assert.equal("0\t0\n", run(source, ("LIBRARY=%s WORKLOAD=%s %s"):format(library, WORKLOAD, leaks)))
   end)
 end)
 

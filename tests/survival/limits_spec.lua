@@ -35,6 +35,7 @@ describe("input far past a limit", function()
     ["gpu.zeros(1 << 47)"] = "not enough memory",
     ["x:broadcast { 1 << 30, 64, 64 }:totable()"] = "memory",
     ["gpu.empty({ 1 << 20, 1 << 20, 0 }):totable()"] = "memory",
+    ["gpu.empty({ 1 << 12, gpu.device().memory >> 18, 0 }):totable()"] = "memory",
     ["x:broadcast { 1 << 30, 64, 64 }:tobytes()"] = "memory",
     ["gpu.kernel(scans):compile 'sm_90a'"] = "passes the limit of 128 MB",
   }
@@ -45,7 +46,7 @@ describe("input far past a limit", function()
         print(io.open("/proc/self/status"):read("a"):match "VmHWM:%s*(%d+)")]])
       assert.matches(refusal and "^false\tstdin:%d+: " or "^true\n", out, err)
       assert.matches(refusal or "", out, 1, true)
-      assert.is_true(tonumber(out:match "(%d+)\n$") < 256 << 10 or os.getenv "SANITIZED" ~= nil, out)
+      assert.is_true(tonumber(out:match "(%d+)\n$") < 256 << 10 or support.sanitized, out)
     end)
   end
 end)
