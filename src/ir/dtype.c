@@ -53,6 +53,7 @@ static unsigned encode(const Format *format, double value) {
   if (isnan(value)) return format->sign - 1;
   uint64_t bits = (uint64_t)(Scalar){.f = value}.i, one = (uint64_t)1 << 52;
   unsigned sign = bits >> 63 ? format->sign : 0;
+  if (isinf(value) && format->infinity) return sign | format->infinity;
   int exponent = (int)(bits >> 52 & 0x7FF) - 1023 - format->least_exponent;
   int shift = 52 - format->mantissa_bits - (exponent < 0 ? exponent : 0);
   if (shift > 53) return sign;
@@ -134,11 +135,7 @@ Scalar scalar_read(DType dtype, const void *element) {
 void scalar_write(DType dtype, Scalar value, void *element) {
   int64_t bits = value.i;
   if (dtype == DTYPE_F32) bits = (Element){.f32 = (float)value.f}.u32;
-  // Conversion saturates, but an infinity that was read from memory goes back as it came.
-  if (dtype == DTYPE_F8E5M2 && isinf(value.f))
-    bits = formats[dtype].infinity | (value.f < 0 ? formats[dtype].sign : 0);
-  else if (dtype_is_float(dtype) && dtype_is_narrow(dtype))
-    bits = encode(&formats[dtype], value.f);
+  if (dtype_is_float(dtype) && dtype_is_narrow(dtype)) bits = encode(&formats[dtype], value.f);
   switch (dtype_bytes(dtype)) {
   case 1: *(uint8_t *)element = (uint8_t)bits; break;
   case 2: memcpy(element, &(uint16_t){(uint16_t)bits}, 2); break;

@@ -300,11 +300,21 @@ static bool is_lossless(const Node *x) {
   return dtype_is_float(to) ? dtype_bytes(to) > dtype_bytes(from) : range_fits(x->operands[0], to);
 }
 
+// The devices' own conversion to f8e5m2 saturates infinities too.
+static Node *with_infinities(Builder *b, Node *x, Node *converted) {
+  if (dtype_is_narrow(x->type.dtype)) x = fold_convert(b, x, DTYPE_F32, false);
+  for (int sign = -1; sign <= 1; sign += 2) {
+    Scalar infinity = {.f = copysign(INFINITY, sign)};
+    converted = fold_select(b, fold_binary(b, OP_EQ, x, ir_constant(b, x->type.dtype, infinity)),
+                            ir_constant(b, DTYPE_F8E5M2, infinity), converted);
+  }
+  return converted;
+}
+
 static Node *conversion(Builder *b, Node *x, DType dtype, bool loose) {
-  // What comes back to f8e5m2 saturates, so that round trip is no identity. Nor may one bring a loose value back.
-  // A float saturates where an integer would wrap.
+  // A float saturates where an integer would wrap, and no round trip may bring a loose value back.
   bool saturates = dtype_is_float(x->type.dtype) && dtype_is_integer(dtype);
-  if (is_lossless(x) && !(saturates && dtype_is_integer(x->operands[0]->type.dtype)) && dtype != DTYPE_F8E5M2 &&
+  if (is_lossless(x) && !(saturates && dtype_is_integer(x->operands[0]->type.dtype)) &&
       !(x->operands[0]->at.loose && dtype_is_narrow(dtype)))
     x = compact(b, x->operands[0]);
   DType from = x->type.dtype;
@@ -320,7 +330,8 @@ static Node *conversion(Builder *b, Node *x, DType dtype, bool loose) {
     if (term.base && term.offset && (dtype_bytes(dtype) <= dtype_bytes(from) || range_is_exact(x)))
       return join(b, dtype, conversion(b, term.base, dtype, false), term.offset);
   }
-  return emit(b, OP_CONVERT, dtype, &(Attributes){.loose = loose}, 1, &x);
+  Node *converted = emit(b, OP_CONVERT, dtype, &(Attributes){.loose = loose}, 1, &x);
+  return dtype == DTYPE_F8E5M2 && dtype_is_float(from) ? with_infinities(b, x, converted) : converted;
 }
 
 Node *fold_convert(Builder *b, Node *x, DType dtype, bool loose) {

@@ -154,7 +154,8 @@ plain.on_cpu("reductions of arrays", function()
         check_reduction(name, special({ 200, 3 }, dtype), 2)
       end
     end
-    assert.equal(1, gpu.frombytes("\x7c\x7c\x7c", 3, "f8e5m2"):argmin()) -- infinities, which no pad can be
+    local infinite = gpu.frombytes("\x7c\x7c\x7c", 3, "f8e5m2")
+    assert.same({ 1, math.huge, -math.huge }, { infinite:argmin(), infinite:min(), (-infinite):max() })
     local low, high = gpu.full(3, math.mininteger, "i64"), gpu.full(3, math.maxinteger, "i64")
     assert.same({ math.mininteger, 1, math.maxinteger, 1 }, { low:max(), low:argmax(), high:min(), high:argmin() })
     assert.same({ math.maxinteger - 2, 2 ^ 63 }, { high:sum(), high:mean() })

@@ -116,7 +116,7 @@ describe("the CPU's loops", function()
     it("round to " .. dtype .. " at and beside every tie", function()
       local inputs, want = { 0 / 0 }, { 0 / 0 }
       local function add(x, code)
-        code = format.overflows and code or math.min(code, format.top)
+        code = (format.overflows or format.infinite and x == math.huge) and code or math.min(code, format.top)
         local negative = #inputs % 2 == 0
         table.insert(inputs, negative and -x or x)
         table.insert(want, decode(negative and sign + code or code))

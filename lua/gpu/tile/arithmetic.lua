@@ -23,7 +23,7 @@ function arithmetic.isnan(x) return op.ne(op.check_tile("isnan", x, "the argumen
 ---@return Tile
 function arithmetic.isinf(x)
   op.check_tile("isinf", x, "the argument")
-  -- An f16 may overflow only when it is rounded, and an infinity that meets an f8 saturates.
+  -- An f16 may overflow only when it is rounded, and an infinity that meets an f8e4m3 saturates.
   if op.kind(x) == "tile" and x.dtype ~= "f64" then x = op.astype(x, "f32") end
   return op.eq(op.abs(x), math.huge)
 end
