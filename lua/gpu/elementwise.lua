@@ -37,8 +37,12 @@ local function over_elements(f, edges, count, shape, still, ...)
         local repeats = op.constant(still, "the repeating axes") >> (2 * k + axis - 1) & 1 == 1
         at[axis], sides[axis] = repeats and 1 or index[axis], repeats and 1 or shape[axis]
       end
-      values[k] = k <= op.constant(count, "the count of results") and x
-        or x:load(at, sides, { pad = edges == "clamp" and edges or 0 })
+      if k > op.constant(count, "the count of results") then
+        x = x:load(at, sides, { pad = edges == "clamp" and edges or 0 })
+        -- To a user's function all are elements, so its loops may swap one for another.
+        if edges ~= "zeros" and x.ndim > 0 then x = x:broadcast(shape) end
+      end
+      values[k] = x
     end
   end
   if edges ~= "mask" or lead:inside(index, shape) then

@@ -232,9 +232,11 @@ static bool fill_stand_ins(Eval *e, Rolled *r) {
   return again;
 }
 
-// A tile that shrinks, as in `t = t:sum(1)`, would be counted many times over if it were broadcast back.
-static bool widen_type(const Type *before, const Type *after, Type *type) {
+// A tile that shrinks, as in `t = t:sum(1)`, would be counted many times over if it were broadcast back. Where elements
+// leave one by one it is broadcast anyway, and nothing can count it.
+static bool widen_type(const Rolled *r, const Type *before, const Type *after, Type *type) {
   if (!meeting_type(before, after, type)) return false;
+  if (!is_scalar(r->back->predicate)) return true;
   return after->weak || after->dtype == DTYPE_BOOL || !after->shape.rank || shape_equal(&after->shape, &type->shape);
 }
 
@@ -250,7 +252,7 @@ static bool widen(Eval *e, Rolled *r, bool in_heap, int index) {
     PUSH(e->scratch, r->carries, carry);
   }
   if (before.kind == VALUE_NODE && after.kind == VALUE_NODE &&
-      widen_type(&before.node->type, &after.node->type, &carry->type)) {
+      widen_type(r, &before.node->type, &after.node->type, &carry->type)) {
     const Type *old = &before.node->type, *type = &carry->type;
     return is_new || type->dtype != old->dtype || type->weak != old->weak || !shape_equal(&type->shape, &old->shape);
   }

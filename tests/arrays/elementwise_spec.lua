@@ -189,6 +189,17 @@ plain.on_cpu("gpu.map", function()
     fails("one array for each result", function() gpu.map(f, a, 2, { out = outs[1] }) end)
   end)
 
+  it("runs a loop that swaps the elements of arrays that broadcast", function()
+    local function fibonacci(a, b, steps)
+      for _ = 1, steps do
+        a, b = b, a + b
+      end
+      return a
+    end
+    local got = gpu.map(fibonacci, gpu.arange(2):unsqueeze(2), gpu.arange(3), 5000)
+    assert.equal(fibonacci(2, 3, 5000), got[2][3])
+  end)
+
   it("never shows the function an element that is not there", function()
     same({ 2, 3 }, gpu.map(function(x) return x > 0 and x + 1 or error "padding" end, gpu.array { 1, 2 }))
     local count = gpu.zeros(1, "i32")

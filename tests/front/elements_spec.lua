@@ -1,4 +1,5 @@
 local gpu = require "gpu"
+local grid = require("tile.harness").grid
 local support = require "support"
 
 local function escape_time(x, y)
@@ -52,6 +53,18 @@ support.each_device("branches and loops on tiles", function()
     end
     assert.same(want, out:totable())
     assert.same(want_counts, counts:totable())
+  end)
+
+  it("swap tiles of shapes that broadcast", function()
+    local function gcd(a, b)
+      while b ~= 0 do
+        a, b = b, a % b
+      end
+      return a
+    end
+    local out = gpu.zeros({ 12, 15 }, "i64")
+    gpu.kernel(function() out:store({ 1, 1 }, gcd(gpu.arange(12):unsqueeze(2), gpu.arange(-5, 9))) end):launch(1)
+    assert.same(grid(out.shape, function(i, j) return gcd(i, j - 6) end), out:totable())
   end)
 
   it("widen numbers to tiles, and choose between views", function()
