@@ -63,6 +63,13 @@ static double demand_real(const Call *call, Node *x) {
   return scalar_convert(constant->at.constant, constant->type.dtype, DTYPE_F64).f;
 }
 
+// Lua's `for` adds up its steps, so rounding may give it a trip more or fewer than the quotient says.
+static double count_as_lua(const Call *call, Node *first, Node *last, double step) {
+  double count = 0, value = demand_real(call, first), limit = demand_real(call, last);
+  for (; count <= MAX_TILE_ELEMENTS && (step > 0 ? value <= limit : value >= limit); count++) value += step;
+  return count;
+}
+
 // Only the length must be known, so `first` may be a run-time value, as in arange(n + 1, n + 16).
 static Values arange(const Call *call) {
   Builder *b = call->b;
@@ -78,6 +85,8 @@ static Values arange(const Call *call) {
   double step = demand_real(call, bounds[2]);
   if (step == 0) ir_fail(b, "arange: the step cannot be 0");
   double length = floor(demand_real(call, ir_binary(b, OP_SUB, bounds[1], bounds[0])) / step) + 1;
+  if (real && length <= MAX_TILE_ELEMENTS && ir_as_constant(bounds[0]) && ir_as_constant(bounds[1]))
+    length = count_as_lua(call, bounds[0], bounds[1], step);
   if (!(length >= 1 && length <= MAX_TILE_ELEMENTS))
     ir_fail(b, "arange: a tile has from 1 to %d elements, but this range has %.0f", MAX_TILE_ELEMENTS, fmax(length, 0));
   Node *steps = ir_astype(b, ir_iota(b, &(Shape){1, {(int)length}}, 0), real ? DTYPE_F64 : DTYPE_I64);

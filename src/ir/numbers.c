@@ -71,7 +71,10 @@ Node *ir_astype(Builder *b, Node *x, DType dtype) {
 }
 
 Node *ir_bitcast(Builder *b, Node *x, DType dtype) {
-  if (!x->type.weak || dtype_bytes(dtype) != 8) x = ir_settle(b, x);
+  // A Lua number has the bits of the dtype of its own kind that is as wide as the one asked for.
+  static const DType integers[] = {[1] = DTYPE_I8, [2] = DTYPE_I16, [4] = DTYPE_I32, [8] = DTYPE_I64};
+  if (x->type.weak && !dtype_is_float(x->type.dtype)) x = ir_astype(b, x, integers[dtype_bytes(dtype)]);
+  if (dtype_bytes(dtype) != 8) x = ir_settle(b, x);
   DType from = x->type.dtype;
   if (dtype_bytes(from) != dtype_bytes(dtype) || (from == DTYPE_BOOL) != (dtype == DTYPE_BOOL))
     ir_fail(b, "cannot bitcast %s to %s: it takes two number dtypes of one size; :astype() converts values",

@@ -12,6 +12,14 @@ local function total(count, f)
   return sum
 end
 
+local function trips(first, last, step)
+  local count = 0
+  for _ = first, last, step do
+    count = count + 1
+  end
+  return count
+end
+
 support.each_device("tile operations", function()
   it("make tiles and work on elements", function()
     local x = { -2.5, -0.0, 0.5, 1.5, 7, INF, NAN }
@@ -25,6 +33,9 @@ support.each_device("tile operations", function()
       { function() return gpu.arange(3, "f64") end, "f64", { 1, 2, 3 } },
       { function() return gpu.arange(9, 2, -3, "i32") end, "i32", { 9, 6, 3 } },
       { function() return gpu.arange(0, 1, 0.5) end, "f32", { 0, 0.5, 1 } },
+      { function() return gpu.arange(1, 2, 0.1).size end, "i64", trips(1, 2, 0.1) },
+      { function() return gpu.arange(0, 0.7, 0.1).size end, "i64", trips(0, 0.7, 0.1) },
+      { function(_, n) return gpu.bitcast(0x3f800000 + n, "f32") end, "f32", 1 + 40 * 2 ^ -23 },
       { function(_, n) return gpu.arange(n + 1, n + 3) end, "i64", { 41, 42, 43 } },
       { function(_, n) return gpu.cdiv(gpu.arange(-1, 2) * n, n - 24) end, "i64", { -2, 0, 3, 5 } },
       { function(t) return t:round() end, "f32", { -2, -0.0, 0, 2, 7, INF, NAN } },
