@@ -6,13 +6,22 @@ local sequences = require "gpu.sequences"
 local tuning = {}
 
 local DEEPEST = 4 -- tables inside tables that tell one call from another
+local SMALL = 64 -- integers below this are more likely flags or counters than sizes
+
+-- An integer may be a size, so it counts; but only roughly, since it may as well be a seed that is new each time.
+---@param number number
+---@return string
+local function magnitude(number)
+  if math.type(number) == "float" or number < SMALL then return "number" end
+  return "2^" .. math.ceil(math.log(number, 2))
+end
 
 -- Appends words that stand for the value, and that are the same in the next process.
 ---@param words table its `device` becomes that of the first array
 ---@param value any
----@param numbers boolean whether their values count
+---@param exactly boolean whether numbers count by their values
 ---@param depth integer
-local function describe(words, value, numbers, depth)
+local function describe(words, value, exactly, depth)
   local kind = type(value)
   if kind == "userdata" and core.is_array(value) then
     words.device = words.device or value.device
@@ -26,12 +35,13 @@ local function describe(words, value, numbers, depth)
     words[#words + 1] = "{"
     for _, key in ipairs(keys) do
       if type(key) == "string" then words[#words + 1] = key .. " =" end
-      describe(words, rawget(value, key), numbers, depth + 1)
+      describe(words, rawget(value, key), exactly, depth + 1)
     end
     words[#words + 1] = "}"
+  elseif kind == "number" and not exactly then
+    words[#words + 1] = magnitude(value)
   else
-    local counts = kind == "string" or kind == "boolean" or kind == "number" and numbers
-    words[#words + 1] = counts and tostring(value) or kind
+    words[#words + 1] = (kind == "string" or kind == "boolean" or kind == "number") and tostring(value) or kind
   end
 end
 

@@ -44,6 +44,17 @@ support.each_device("gpu.autotune", function(device)
     assert.is_true(#used > 6)
   end)
 
+  it("tells sizes that are passed as integers apart, by powers of two", function()
+    local calls = 0
+    local run = gpu.autotune(unseen(FAST), function() calls = calls + 1 end)
+    local function searches(...)
+      calls = 0
+      run(...)
+      return calls > 1
+    end
+    assert.same({ true, false, true }, { searches(1000, 0.5), searches(1024, 1e9), searches(1025, 0.5) })
+  end)
+
   it("skips a config that does not compile, and says so if none does", function()
     local function work(config, a)
       bump:launch(1, a, 0)
