@@ -71,10 +71,7 @@ static void read_hint(lua_State *L, Grid *grid, const char *table) {
   int64_t value = check_integer(L, -1, key);
   int most = is_warps ? MOST_WARPS : MOST_STAGES;
   if (value < 1 || value > most) fail(L, "%s is %lld, and must be from 1 to %d", key, (long long)value, most);
-  if (!is_warps)
-    grid->stages = (int)value;
-  else if (!(value & (value - 1))) // layouts need a power of two, and a hint may be ignored
-    grid->warps = (int)value;
+  *(is_warps ? &grid->warps : &grid->stages) = (int)value;
 }
 
 static void read_grid_hint(lua_State *L, void *grid) {

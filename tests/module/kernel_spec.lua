@@ -78,6 +78,11 @@ describe("a kernel", function()
     refuses(function() gpu.kernel(refuses, { fastmath = true }) end, "'fastmath'", "fast_math")
   end)
 
+  it("rounds warps up to a power of two", function()
+    local a = gpu.zeros(4096)
+    assert.equal(256, gpu.kernel(function() a:store(1, a:load(1, #a) + 1) end):compile({ "sm_80", warps = 6 }).threads)
+  end)
+
   it("compiles for a GPU from arrays on the CPU", function()
     if gpu.info():find "NVRTC +none" then return pending "NVRTC is not installed" end
     local a = gpu.zeros(1024)
