@@ -52,12 +52,26 @@ static Values iterate(const Call *call, const Intrinsic *iterator, Value state, 
 
 // ---- Base
 
+// A short list of numbers, such as a shape, with their run-time values. Nil for any other table.
+static Value list_text(Eval *e, Table *table) {
+  VECTOR(Value) parts = {0};
+  for (int position = 1; position <= MAX_RANK + 1; position++) {
+    Value item = table_peek(e, e->heap, table, integer_value(e, position));
+    if (item.kind != VALUE_NODE && (item.kind != VALUE_NIL || position == 1)) break;
+    PUSH(e->scratch, parts, string_value(e, item.kind == VALUE_NIL ? "}" : position == 1 ? "{" : ", "));
+    if (item.kind == VALUE_NIL) return text_join(e, (Values){parts.items, parts.count});
+    PUSH(e->scratch, parts, item);
+  }
+  return NIL;
+}
+
 Value builtin_tostring(Eval *e, Value value) {
   Value method = metafield(e, value, "__tostring");
   if (method.kind != VALUE_NIL) value = usable(e, value_at(eval_call(e, method, VALUES(value)), 0));
   if (value.kind == VALUE_STRING || value.kind == VALUE_TEXT || value.kind == VALUE_NODE)
     return text_join(e, VALUES(value));
-  return string_value(e, value_text(e, value));
+  Value list = value.kind == VALUE_TABLE ? list_text(e, value.table) : NIL;
+  return list.kind != VALUE_NIL ? list : string_value(e, value_text(e, value));
 }
 
 static Values run_tostring(const Call *call) { return one_value(call->e, builtin_tostring(call->e, any_at(call, 0))); }

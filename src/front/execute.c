@@ -200,37 +200,54 @@ static Values call_intrinsic(Eval *e, const Function *function, Values arguments
   return intrinsic->run(&(Call){e, &e->b, intrinsic->name, intrinsic->data, arguments});
 }
 
-static _Noreturn void fail_to_call(Eval *e, Value callee) {
+// For a method that is missing.
+static const char *method_advice(Eval *e, Value object) {
+  const Frame *frame = e->frame;
+  const Instruction *code = frame->proto->code, *lookup = &code[frame->writers[code[frame->pc].a]];
+  if (lookup->op != BC_SELF || !lookup->k) return "";
+  if (object.kind == VALUE_NODE || object.kind == VALUE_VIEW)
+    return arena_format(e->scratch, "; in a kernel %s has only the tile operations%s", value_text(e, object),
+                        object.kind == VALUE_VIEW ? ", such as load and store" : "");
+  bool is_operation = tile_intrinsic(frame->proto->constants[lookup->c].string->bytes);
+  return object.kind == VALUE_TABLE && is_operation ? "; a table is not an array: make one with gpu.array" : "";
+}
+
+static _Noreturn void fail_to_call(Eval *e, Value callee, Values arguments) {
   const char *variable = variable_text(e, callee);
   if (callee.kind == VALUE_FUNCTION && callee.function->operation)
     FAIL(e, "gpu.%s cannot be called inside a kernel; call it on the host and pass the result in",
          callee.function->operation);
   if (callee.kind == VALUE_FUNCTION)
     FAIL(e, "a kernel cannot call the C function '%s'; call it on the host and pass the result in%s",
-         callee.function->host->name, strstr(callee.function->host->name, ".rand") ? ", or use gpu.random" : "");
+         callee.function->host->name,
+         strstr(callee.function->host->name, ".rand") ? ", or use gpu.random"
+         : value_at(arguments, 0).kind == VALUE_NODE && !is_scalar(arguments.items[0].node)
+             ? ", or write it from tile operations"
+             : "");
   if (callee.kind == VALUE_OPAQUE)
     FAIL(e, "attempt to call a %s value%s; a kernel can call plain Lua functions, but not other kernels",
          type_name(callee), variable);
-  FAIL(e, "attempt to call a %s value%s", type_name(callee), variable);
+  FAIL(e, "attempt to call a %s value%s%s", type_name(callee), variable,
+       callee.kind == VALUE_NIL ? method_advice(e, value_at(arguments, 0)) : "");
 }
 
 Values eval_call(Eval *e, Value function, Values arguments) {
   if (e->ended) return NO_VALUES;
   if (usable(e, function).kind == VALUE_TABLE) {
     Value method = metafield(e, function, "__call");
-    if (method.kind != VALUE_FUNCTION) fail_to_call(e, function);
+    if (method.kind != VALUE_FUNCTION) fail_to_call(e, function, arguments);
     Values all = new_values(e, arguments.count + 1);
     for (int i = 0; i < all.count; i++) all.items[i] = i ? arguments.items[i - 1] : function;
     return eval_call(e, method, all);
   }
-  if (function.kind != VALUE_FUNCTION) fail_to_call(e, function);
+  if (function.kind != VALUE_FUNCTION) fail_to_call(e, function, arguments);
   const Function *callee = function.function;
   if (callee->operation && !callee->intrinsic) {
     Value operation = host_operation(e, callee->operation, true);
     if (operation.kind == VALUE_FUNCTION) callee = operation.function;
   }
   if (callee->intrinsic) return call_intrinsic(e, callee, arguments);
-  if (!callee->proto) fail_to_call(e, function);
+  if (!callee->proto) fail_to_call(e, function, arguments);
   return call_lua(e, callee, arguments);
 }
 

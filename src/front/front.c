@@ -205,6 +205,17 @@ typedef struct Job {
   bool succeeded;
 } Job;
 
+// A kernel that does something may end in a tail call, such as of an atomic, whose result it has no use for.
+static void refuse_lost_result(Eval *e, Value returned) {
+  if (known_scalar(returned)) return;
+  EACH_NODE (node, e->b.kernel->body)
+    if (ir_has_trait(node, EFFECT)) return;
+  FAIL(e,
+       "this kernel returns %s and stores nothing, but a launch has no result; pass an array and write "
+       "out:store(index, tile), or use gpu.map",
+       value_text(e, returned));
+}
+
 static void attempt(void *context) {
   Job *job = context;
   Arena *arena = &job->compiled->arena;
@@ -224,6 +235,7 @@ static void attempt(void *context) {
   Values arguments;
   Value function = host_begin(&e, &arguments);
   Value returned = value_at(eval_call(&e, function, arguments), 0);
+  if (returned.kind == VALUE_NODE) refuse_lost_result(&e, returned);
   if (returned.kind != VALUE_STRING) return;
   job->compiled->variant.answer = arena_format(arena, "%s", returned.string->bytes);
   ir_note_writes(kernel);

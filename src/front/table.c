@@ -95,7 +95,7 @@ static Value normal_key(Eval *e, Value key) {
   key = definite(e, key);
   if (key.kind == VALUE_VIEW) FAIL(e, "an array cannot be a table's key in a kernel");
   if (key.kind != VALUE_NODE) return key;
-  const Node *known = demand_constant(e, key.node, "a table's key");
+  const Node *known = demand_constant(e, key.node, "unlike an array's index, a table's key");
   Scalar value = known->at.constant;
   if (known->type.dtype == DTYPE_BOOL) return boolean_value(e, value.i);
   if (!dtype_is_float(known->type.dtype)) return integer_value(e, value.i);

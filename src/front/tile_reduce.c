@@ -73,10 +73,20 @@ static Node *accumulate(Builder *b, const Plan *plan, Node *tile, Op combiner) {
   return ir_astype(b, ir_combine_with(b, plan->op, &plan->at, tile, combiner), DTYPE_I64);
 }
 
+// As in gpu.max(t, 0) or gpu.max(t, u).
+static bool is_operand(Value axis) {
+  if (axis.kind != VALUE_NODE) return false;
+  const Type *type = &axis.node->type;
+  return type->shape.rank || dtype_is_float(type->dtype) || ir_is_integer(axis.node, 0);
+}
+
 static Values combine_with(const Call *call, Op op) {
   check_count(call, 3, "(tile, axis?, options?)");
   Builder *b = call->b;
   Op combiner = call->data;
+  if ((combiner == OP_MIN || combiner == OP_MAX) && is_operand(argument(call, 1)))
+    ir_fail(b, "%s: %s is not an axis, and axes count from 1; to choose between two values, use gpu.%s", call->name,
+            value_text(call->e, argument(call, 1)), op_info[combiner].name);
   Node *tile = ir_settle(b, to_tile(call, argument(call, 0), "the first argument"));
   bool no_axis = is_options(call, argument(call, 1)) && argument(call, 2).kind == VALUE_NIL;
   Plan plan = make_plan(call, op, &tile->type.shape, no_axis ? NIL : argument(call, 1), argument(call, 2 - no_axis));

@@ -51,6 +51,11 @@ describe("a mistake in a kernel", function()
     fails("x[1] = math.random()", 2, "C function 'math.random'", "gpu.random")
     fails("x[1] = os.time()", 2, "C function 'os.time'")
     fails("gpu.sync()", 2, "'gpu.sync'")
+    fails("gpu.softmax(t)", 2, "'gpu.softmax'", "write it from tile operations")
+    fails("x:fill(0)", 2, "(method 'fill')", "an f32 array of rank 1 has only the tile operations")
+    fails("host:load(1, 8)", 2, "(method 'load')", "a table is not an array")
+    fails("gpu.max(t, 0)", 2, "gpu.maximum")
+    fails("t:min(t)", 2, "gpu.minimum")
     fails("pcall(print)", 2, "cannot catch errors")
     fails("local c <close> = nil", 2, "<close>")
     fails("local y = x + 1", 2, "whole array (local 'x')", "a:load")
@@ -61,6 +66,12 @@ describe("a mistake in a kernel", function()
       "middle of a loop"
     )
     fails("local s = 0; t:reduce(1, function(a, b) s = a; return b end, 0)", 2, "cannot assign to anything outside")
+  end)
+
+  it("is a result that is returned and not stored", function()
+    fails("return t + t", 4, "returns an f32 tile {8} and stores nothing", "out:store(index, tile)")
+    fails("return t:sum()", 4, "returns an f32 scalar")
+    kernels.run(script "if n > 0 then return x:atomic_add(1, 1) end; return t[1]")
   end)
 
   it("points past the library, at the user's line", function()
@@ -157,4 +168,9 @@ describe("a report from a kernel", function()
       script "print('n', n, n / 2, nil, n > 2); if t > 8 then print 'no' end; if t > 7 then print('%d' .. n) end"
     assert.equal("n\t3\t1.5\tnil\ttrue\n%d3\n", kernels.output_of(source .. "; gpu.sync()"))
   end)
+
+  it(
+    "shows the numbers in a shape",
+    function() assert.equal("{8}\t{8, 3}\n", kernels.output_of(script "print(x.shape, { #t, n })")) end
+  )
 end)
