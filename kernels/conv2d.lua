@@ -81,7 +81,7 @@ return function(image, weights, options)
   if type(pad) ~= "number" and not MODES[pad] then
     operands.fail("conv2d", 'pad must be a number, "clamp", "wrap" or "mirror", not %s', core.show(pad))
   end
-  if pad ~= 0 and not MODES[pad] then gpu.full({}, pad, { dtype = image.dtype, device = "cpu" }) end -- it must fit
+  if pad ~= 0 and not MODES[pad] then gpu.full(0, pad, { dtype = image.dtype, device = "cpu" }) end -- it must fit
   local dtype = operands.is_float(image.dtype) and image.dtype or weights.dtype == "f64" and "f64" or "f32"
   local result = operands.result("conv2d", options.out, shape, dtype, image, weights)
   if result.size > 0 then

@@ -22,6 +22,7 @@ local layer_norm = rows.define {
 }
 
 return function(x, ...)
-  local options, weight, bias, eps = operands.options_first(...)
+  local options, weight, bias, eps, extra = operands.options_first(...)
+  if extra ~= nil then error "too many arguments: write gpu.layer_norm(x, weight, bias, eps)" end
   return layer_norm(x, options, eps or 1e-5, weight, bias)
 end

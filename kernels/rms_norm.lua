@@ -13,6 +13,7 @@ local rms_norm = rows.define {
 }
 
 return function(x, ...)
-  local options, weight, eps = operands.options_first(...)
+  local options, weight, eps, extra = operands.options_first(...)
+  if extra ~= nil then error "too many arguments: write gpu.rms_norm(x, weight, eps)" end
   return rms_norm(x, options, eps or 1e-5, weight)
 end

@@ -164,5 +164,5 @@ return function(a, b, options)
     end
     multiply(left, right, c:reshape(full), dtype, sums, options.tf32 and true or false)
   end
-  return gives_tile and core.freeze(c) or operands.deliver(c, out)
+  return operands.deliver(c, out)
 end

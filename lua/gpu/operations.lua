@@ -1,5 +1,5 @@
--- What the tile operations and operators do outside a kernel, by their names ("exp", "__add"). Those that C or a file
--- in kernels/ provides never come here. Each is made, and its module loaded, on first use.
+-- What the tile operations and operators do outside a kernel, by their names ("exp", "__add"). Those that C
+-- provides never come here. Each is made, and its module loaded, on first use.
 local core = require "gpu.core"
 local gpu = require "gpu"
 local numbers = require "gpu.numbers"
@@ -21,6 +21,12 @@ for home, names in pairs {
   for name in names:gmatch "%S+" do
     HOMES[name] = "gpu." .. home
   end
+end
+
+-- Each of these is a whole module, in kernels/.
+local LIBRARY = {}
+for name in ("attention conv2d dot histogram layer_norm matmul rms_norm softmax"):gmatch "%S+" do
+  LIBRARY[name] = "gpu.kernels." .. name
 end
 
 local OPERATORS = {
@@ -65,6 +71,7 @@ end
 local function on_arrays(name)
   if OPERATORS[name] then return operator(name) end
   if HOMES[name] then return require(HOMES[name])[name] end
+  if LIBRARY[name] then return require(LIBRARY[name]) end
   if name == "bid" or name == "num_blocks" then
     return function() error(("gpu.%s works only inside a kernel: see gpu.kernel"):format(name)) end
   end

@@ -51,16 +51,30 @@ local take = gpu.kernel(function(out, x, indices, shape)
   out:store(index, x:gather({ lines.positions(index, shape, 1), along, lines.positions(index, shape, 3) }, { pad = 0 }))
 end, { name = "take" })
 
+---@param name string
+---@param indices any
+---@param length integer
+local function check_range(name, indices, length)
+  if type(indices) == "table" then
+    for _, item in ipairs(indices) do
+      check_range(name, item, length)
+    end
+  elseif type(indices) == "number" and (indices < 1 or indices > length) then
+    operands.fail(name, "there is no index %s: indices count from 1 to %d", indices, length)
+  end
+end
+
 -- As an array; from Lua, nested tables and a number will do too.
 ---@param name string
 ---@param indices any
 ---@param x gpu.Array
+---@param length integer of the lines
 ---@return gpu.Array
-local function check_indices(name, indices, x)
+local function check_indices(name, indices, x, length)
   if type(indices) == "table" or type(indices) == "number" then
-    indices = gpu.array(indices, { dtype = "i64", device = "cpu" })
-    if indices:eq(0):any() then operands.fail(name, "there is no index 0: indices count from 1") end
-    return indices:to(x.device)
+    local array = gpu.array(indices, { dtype = "i64", device = x.device })
+    if length > 0 then check_range(name, indices, length) end
+    return array
   end
   if not operands.array(name, indices, "the indices").dtype:find "^[iu]" then
     operands.fail(name, 'the indices must be integers, not %s: convert them with :astype("i64")', indices.dtype)
@@ -93,9 +107,10 @@ end
 ---@return gpu.Array
 function rearranging.take(x, indices, axis, options)
   axis, options = operands.axis_and_options(axis, options, "out")
-  indices = check_indices("take", indices, operands.array("take", x))
+  operands.array("take", x)
   local first = axis == nil and 1 or core.check_axis(axis, x.ndim)
   local last = axis == nil and x.ndim or first
+  indices = check_indices("take", indices, x, axis == nil and x.size or x.shape[first])
   local shape = table.move(indices.shape, 1, indices.ndim, first, table.move(x.shape, 1, first - 1, 1, {}))
   table.move(x.shape, last + 1, x.ndim, #shape + 1, shape)
   return run("take", lines.fold(x, first, last), core.regroup(indices, indices.size), shape, options.out)
@@ -107,8 +122,8 @@ end
 ---@param options table?
 ---@return gpu.Array
 function rearranging.take_along(x, indices, axis, options)
-  indices = check_indices("take_along", indices, operands.array("take_along", x))
-  axis = core.check_axis(axis, x.ndim)
+  axis = core.check_axis(axis, operands.array("take_along", x).ndim)
+  indices = check_indices("take_along", indices, x, x.shape[axis])
   local own, shape = x.shape, indices.shape
   if #shape ~= #own then
     operands.fail("take_along", "the indices have rank %d, and must have the array's, %d; or use take", #shape, #own)

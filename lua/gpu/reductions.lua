@@ -173,8 +173,16 @@ for name, worst in pairs { min = math.huge, max = -math.huge } do
   end
 end
 
+-- As in gpu.max(a, 0) or gpu.max(a, b).
+local function mistaken_for_elementwise(x, axis)
+  return type(x) == "number" or core.is_array(axis) or type(axis) == "number" and (axis == 0 or axis % 1 ~= 0)
+end
+
 for name, describe in pairs(NAMED) do
   reductions[name] = function(x, axes, options)
+    if (name == "min" or name == "max") and mistaken_for_elementwise(x, axes) then
+      operands.fail(name, "it reduces an axis, and those count from 1: to choose between two, use gpu.%simum", name)
+    end
     axes, options = operands.axis_and_options(axes, options, "keep, out")
     return reductions.run(name, { operands.array(name, x) }, axes, options, describe(x.dtype))
   end

@@ -28,15 +28,19 @@ end
 
 -- gpu.arange(n, dtype?) or gpu.arange(first, last, step?, dtype?)
 ---@return gpu.Array
-function sequences.arange(first, last, step, placement)
-  if type(last) ~= "number" then
-    first, last, step, placement = 1, first, 1, last
-  elseif type(step) ~= "number" then
-    step, placement = 1, step or placement
+function sequences.arange(...)
+  local bounds, placement = {}, nil
+  for k = 1, select("#", ...) do
+    local argument = select(k, ...)
+    if type(argument) == "number" and k == #bounds + 1 and k <= 3 then
+      bounds[k] = argument
+    elseif argument ~= nil then
+      if placement or type(argument) == "number" then bounds = {} end
+      placement = argument
+    end
   end
-  if type(first) ~= "number" or type(last) ~= "number" then
-    error "gpu.arange takes a count, or the first and last values and a step"
-  end
+  if #bounds == 0 then error "gpu.arange takes a count, or the first and last values and a step, and then a dtype" end
+  local first, last, step = #bounds == 1 and 1 or bounds[1], bounds[2] or bounds[1], bounds[3] or 1
   if step == 0 then error "the step of gpu.arange is 0" end
   local whole = math.type(first) == "integer" and math.type(step) == "integer"
   placement = with_default(placement, whole and "i64" or "f32")
@@ -144,8 +148,8 @@ end, { name = "draw" })
 ---@param distribution function
 ---@return fun(shape: integer|integer[], placement: gpu.Placement?): gpu.Array
 local function drawing(distribution)
-  return function(shape, placement)
-    local out = gpu.empty(shape, placement)
+  return function(...)
+    local out = gpu.empty(...)
     if not STEPS[out.dtype] then
       error(("random arrays are of a float dtype, not %s: scale one, and convert it with astype"):format(out.dtype))
     end

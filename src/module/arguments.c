@@ -9,6 +9,12 @@ void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag) {
   return memory && lua_rawlen(L, index) == bytes && *memory == tag ? memory : NULL;
 }
 
+// An array is let through, since it may be the indices that follow the values of a sort.
+void refuse_surplus(lua_State *L, int most, const char *usage) {
+  for (int i = most + 1; i <= lua_gettop(L); i++)
+    if (!lua_isnil(L, i) && !lua_isuserdata(L, i)) fail(L, "too many arguments: write %s", usage);
+}
+
 int64_t check_integer(lua_State *L, int index, const char *what) {
   int whole = 0;
   lua_Integer value = lua_type(L, index) == LUA_TNUMBER ? lua_tointegerx(L, index, &whole) : 0;
@@ -81,6 +87,8 @@ static bool is_listed(const char *key, const char *keys) {
 bool check_options(lua_State *L, int index, const char *keys) {
   if (lua_isnoneornil(L, index)) return false;
   if (!lua_istable(L, index)) fail(L, "expected a table of options (%s), not %s", keys, show_value(L, index));
+  if (lua_rawlen(L, index))
+    fail(L, "expected a table of options (%s), not a list: if that is data, make an array of it with gpu.array", keys);
   for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1))
     if (lua_type(L, -2) != LUA_TSTRING || !is_listed(lua_tostring(L, -2), keys))
       fail(L, "unknown option %s: the options are %s", show_value(L, -2), keys);

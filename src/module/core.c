@@ -14,10 +14,7 @@ static int core_apply(lua_State *L) {
   for (Op op = 0; op < OP_COUNT; op++) {
     if (!op_has(op, ON_FLOAT) || op_has(op, COMPARES) || strcmp(op_info[op].name, name) != 0) continue;
     Scalar operands[3] = {0};
-    for (int i = 0; i < op_info[op].operand_count; i++) {
-      if (lua_type(L, 2 + i) != LUA_TNUMBER) fail(L, "gpu.%s takes numbers, not %s", name, show_value(L, 2 + i));
-      operands[i].f = lua_tonumber(L, 2 + i);
-    }
+    for (int i = 0; i < op_info[op].operand_count; i++) operands[i].f = luaL_checknumber(L, 2 + i);
     lua_pushnumber(L, op_apply(op, DTYPE_F64, operands).f);
     return 1;
   }
@@ -25,7 +22,11 @@ static int core_apply(lua_State *L) {
 }
 
 int open_core(lua_State *L) {
-  static const luaL_Reg functions[] = {{"is_array", core_is_array}, {"apply", core_apply}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"is_array", core_is_array},
+                                       {"apply", core_apply},
+                                       {"capturing", core_capturing},
+                                       {"uncaptured", core_uncaptured},
+                                       {NULL, NULL}};
   luaL_newlib(L, functions);
   luaL_setfuncs(L, operand_functions, 0);
   luaL_setfuncs(L, measure_core_functions, 0);

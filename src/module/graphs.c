@@ -34,6 +34,15 @@ int core_capturing(lua_State *L) {
   return 1;
 }
 
+int core_uncaptured(lua_State *L) {
+  Runtime *runtime = &module_of(L)->runtime;
+  Graph *capture = runtime->capture;
+  runtime->capture = NULL;
+  int status = lua_pcall(L, lua_gettop(L) - 1, 1, 0);
+  runtime->capture = capture;
+  return status == LUA_OK ? 1 : lua_error(L);
+}
+
 static int gpu_capture(lua_State *L) {
   enum { FUNCTION = 1, OUTER_NOTES, RESULT };
   if (!lua_isfunction(L, 1)) fail(L, "gpu.capture takes a function that queues the work, not %s", show_value(L, 1));

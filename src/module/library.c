@@ -23,17 +23,17 @@ static int load_file(lua_State *L) {
   return 1;
 }
 
-// Pushes the name of the file's module, or nothing if it is not Lua.
-static const char *push_module_name(lua_State *L, const char *path) {
+// Pushes the name of the file's module. False, with nothing pushed, if it is not Lua.
+static bool push_module_name(lua_State *L, const char *path) {
   const char *end = strstr(path, "/init.lua");
-  if (!end && !(end = strstr(path, ".lua"))) return NULL;
+  if (!end && !(end = strstr(path, ".lua"))) return false;
   bool in_lua = !strncmp(path, "lua/", strlen("lua/"));
   luaL_Buffer name;
   luaL_buffinit(L, &name);
   if (!in_lua) luaL_addstring(&name, "gpu.");
   for (path += in_lua ? strlen("lua/") : 0; path < end; path++) luaL_addchar(&name, *path == '/' ? '.' : *path);
   luaL_pushresult(&name);
-  return lua_tostring(L, -1);
+  return true;
 }
 
 void library_require(lua_State *L, const char *name) {
@@ -79,15 +79,9 @@ void library_push(lua_State *L, const char *module, const char *field) {
 }
 
 void library_open(lua_State *L) {
-  int gpu = lua_gettop(L);
   luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
   for (const EmbeddedFile *file = embedded_files; file->path; file++) {
-    const char *name = push_module_name(L, file->path), *kernels = "gpu.kernels.";
-    if (!name) continue;
-    if (!strncmp(name, kernels, strlen(kernels)) && !strchr(name + strlen(kernels), '.')) {
-      library_push(L, name, NULL);
-      lua_setfield(L, gpu, name + strlen(kernels));
-    }
+    if (!push_module_name(L, file->path)) continue;
     lua_pushlightuserdata(L, (void *)file);
     lua_pushcclosure(L, load_file, 1);
     lua_rawset(L, -3);

@@ -20,11 +20,12 @@ static Array *place(lua_State *L, Placement placement, int rank, const int64_t *
   return array_new_pinned(L, placement.device, placement.pinner, placement.dtype, rank, shape);
 }
 
-// A dtype, or {dtype=, device=, pinned=}. The default dtype is DTYPE_COUNT if there is none.
+// The last argument: a dtype, or {dtype=, device=, pinned=}. The default dtype is DTYPE_COUNT if there is none.
 static Placement check_placement(lua_State *L, int index, DType dtype) {
   Device *device = NULL, *pinner = NULL;
   if (lua_type(L, index) == LUA_TNUMBER)
     fail(L, "%s is not a dtype; a shape is one table, as in gpu.zeros{3, 3}", show_value(L, index));
+  refuse_surplus(L, index, "the dtype last, or {dtype = ..., device = ...} in its place");
   if (lua_istable(L, index)) {
     check_options(L, index, "dtype, device, pinned");
     if (lua_getfield(L, index, "dtype") != LUA_TNIL) dtype = check_dtype_name(L, -1);
@@ -76,7 +77,7 @@ static int make_full(lua_State *L) {
 }
 
 static int make_constant(lua_State *L, int value) {
-  lua_settop(L, 2);
+  if (!lua_gettop(L)) lua_pushnil(L);
   lua_pushinteger(L, value);
   lua_insert(L, 2);
   return make_full(L);
@@ -105,10 +106,24 @@ typedef struct Reader {
   int64_t path[MAX_RANK];
 } Reader;
 
+static _Noreturn void refuse_element(lua_State *L, const Reader *reader) {
+  const char *cure = to_array(L, -1) ? ": gpu.cat joins arrays" : "", *shown = show_value(L, -1);
+  fail(L, "the element at %s must be a number or a boolean, not %s%s", show_list(L, reader->view->rank, reader->path),
+       shown, cure);
+}
+
+// Of the table on top of the stack: entries that its length does not count would be lost.
+static void refuse_unlisted(lua_State *L) {
+  if (lua_rawgeti(L, -1, 0) != LUA_TNIL) fail(L, "the table has an entry at index 0, and arrays count from 1");
+  if (lua_rawlen(L, -2))
+    lua_pop(L, 1);
+  else if (lua_next(L, -2))
+    fail(L, "the elements must be a list, as in {1, 2}, but the table has only keys such as %s", show_value(L, -2));
+}
+
 static void read_element(lua_State *L, Reader *reader) {
   DType dtype = reader->view->dtype;
-  if (lua_type(L, -1) != LUA_TNUMBER && !lua_isboolean(L, -1))
-    fail(L, "the element at %s must be a number or a boolean", show_list(L, reader->view->rank, reader->path));
+  if (lua_type(L, -1) != LUA_TNUMBER && !lua_isboolean(L, -1)) refuse_element(L, reader);
   Scalar value = check_scalar(L, -1, dtype);
   if (reader->exactly && dtype_is_float(dtype) && lua_isinteger(L, -1)) {
     lua_Integer held;
@@ -129,6 +144,7 @@ static void read_nested(lua_State *L, Reader *reader, int axis) {
     fail(L, "the table is ragged: the entry at %s must be a table of %lld, as the first is",
          show_list(L, axis, reader->path), (long long)view->shape[axis]);
   } else {
+    refuse_unlisted(L);
     for (reader->path[axis] = 1; reader->path[axis] <= view->shape[axis]; reader->path[axis]++) {
       lua_rawgeti(L, -1, reader->path[axis]);
       read_nested(L, reader, axis + 1);
@@ -149,14 +165,15 @@ Array *array_from_table(lua_State *L, int index, DType dtype, bool exactly) {
 }
 
 static int make_array(lua_State *L) {
-  lua_settop(L, 2);
   if (!lua_istable(L, 1) && lua_type(L, 1) != LUA_TNUMBER && !lua_isboolean(L, 1))
     fail(L, "gpu.array takes nested tables of numbers or booleans, not %s%s", show_value(L, 1),
          to_array(L, 1) ? ": a:clone() copies an array" : "");
   if (lua_type(L, 2) == LUA_TNUMBER) fail(L, "gpu.array takes its elements in one table, as in gpu.array{1, 2}");
   int64_t shape[MAX_RANK];
   measure_table(L, 1, shape);
-  Placement placement = check_placement(L, 2, lua_isboolean(L, -1) ? DTYPE_BOOL : DTYPE_F32);
+  DType dtype = lua_isboolean(L, -1) ? DTYPE_BOOL : DTYPE_F32;
+  lua_pop(L, 1);
+  Placement placement = check_placement(L, 2, dtype);
   array_from_table(L, 1, placement.dtype, true);
   return deliver(L, placement);
 }

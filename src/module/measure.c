@@ -198,7 +198,6 @@ const luaL_Reg measure_core_functions[] = {
     {"rehearse", core_rehearse},
     {"attempt", core_attempt},
     {"cached", core_cached},
-    {"capturing", core_capturing},
     {"profiling", core_profiling},
     {"profile_totals", core_profile_totals},
     {"on_terminal", core_on_terminal},

@@ -19,6 +19,10 @@ static const char MODULE_KEY = 0, GPU_KEY = 0; // their addresses are keys in th
   "sum prod mean min max argmin argmax any all reduce cumsum cumprod scan " \
   "reshape transpose permute squeeze unsqueeze broadcast slice flip take take_along sort topk mma matmul "
 
+// Operations on whole arrays that a kernel cannot call.
+static const char *const on_arrays_only[] = {"allclose",  "attention",  "conv2d",   "dot",
+                                             "histogram", "layer_norm", "rms_norm", "softmax"};
+
 // Functions of `gpu` that are written in Lua: the module, and the function's name there and here.
 static const char *const in_lua[][2] = {
     {"gpu.sequences", "arange"}, {"gpu.sequences", "rand"},    {"gpu.sequences", "randn"}, {"gpu.sequences", "seed"},
@@ -107,8 +111,10 @@ static void push_gpu(lua_State *L) {
   luaL_setfuncs(L, move_functions, 0);
   library_open(L);
   bind_operations(L, OPERATIONS);
-  library_push(L, "gpu.operations", "allclose");
-  lua_setfield(L, -2, "allclose");
+  for (int i = 0; i < COUNT_OF(on_arrays_only); i++) {
+    library_push(L, "gpu.operations", on_arrays_only[i]);
+    lua_setfield(L, -2, on_arrays_only[i]);
+  }
   push_copy(L, lua_gettop(L));
   array_open(L);
 

@@ -39,6 +39,8 @@ const char *show_list(lua_State *L, int count, const int64_t *items);
 
 // A userdata of `bytes` that starts with the address `tag`, else NULL. Faster than comparing metatables.
 void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag);
+// Fails at an argument after the first `most`, which would else be ignored in silence.
+void refuse_surplus(lua_State *L, int most, const char *usage);
 int64_t check_integer(lua_State *L, int index, const char *what);
 // A table of up to MAX_RANK integers, or one bare. Returns their count.
 int check_list(lua_State *L, int index, const char *what, int64_t items[MAX_RANK]);
@@ -79,6 +81,8 @@ void refuse_in_capture(lua_State *L, const Runtime *runtime, const char *what);
 void keep_in_capture(lua_State *L, int index);
 // core.capturing(): the notes of the graph being captured, or nil.
 int core_capturing(lua_State *L);
+// core.uncaptured(f, ...): the result of f, whose work runs at once even inside a capture.
+int core_uncaptured(lua_State *L);
 
 // ---- measure.c
 
@@ -86,7 +90,7 @@ extern const luaL_Reg measure_functions[], measure_core_functions[];
 
 // ---- library.c: the Lua that is compiled in.
 
-// Makes its modules known to `require`, and adds kernels/NAME.lua to the table on top of the stack as NAME.
+// Makes its modules known to `require`.
 void library_open(lua_State *L);
 // Pushes a module, as `require` would.
 void library_require(lua_State *L, const char *name);

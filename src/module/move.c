@@ -179,6 +179,7 @@ void array_assign(lua_State *L, int to, int from) {
 }
 
 static int move_copy(lua_State *L) {
+  if (lua_istable(L, 3)) fail(L, "a:copy takes no options: to write part of an array, use a view or gpu.where");
   lua_settop(L, 2);
   array_assign(L, 1, 2);
   lua_settop(L, 1);
@@ -186,6 +187,7 @@ static int move_copy(lua_State *L) {
 }
 
 static int move_fill(lua_State *L) {
+  if (lua_istable(L, 3)) fail(L, "a:fill takes no options: to write part of an array, use a view or gpu.where");
   const Array *array = check_live_array(L, 1);
   check_writable(L, array);
   array_fill(L, 1, check_scalar(L, 2, array->view.dtype));
@@ -194,13 +196,18 @@ static int move_fill(lua_State *L) {
 }
 
 static int move_clone(lua_State *L) {
+  refuse_surplus(L, 1, "a:clone(), a:astype(dtype) or a:to(device)");
   const Array *array = check_live_array(L, 1);
   array_clone(L, 1, array_device(array), array->view.dtype);
   return 1;
 }
 
 static int move_to(lua_State *L) {
+  refuse_surplus(L, 2, "a:to(device):astype(dtype)");
   DType dtype = check_live_array(L, 1)->view.dtype;
+  DType named;
+  if (lua_type(L, 2) == LUA_TSTRING && dtype_parse(lua_tostring(L, 2), &named))
+    fail(L, "a:to takes a device: to convert, write a:astype(\"%s\")", dtype_name(named));
   array_clone(L, 1, check_device(L, 2), dtype);
   return 1;
 }

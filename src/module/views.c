@@ -18,6 +18,7 @@ static int check_only_list(lua_State *L, const char *method, const char *what, i
 static int view_slice(lua_State *L) {
   Strided view = check_live_array(L, 1)->view;
   int axis = check_axis(L, view.rank);
+  refuse_surplus(L, 5, "a:slice(axis, first, last, step)");
   int64_t extent = view.shape[axis], first = check_integer(L, 3, "the first index of a slice");
   int64_t last = lua_isnoneornil(L, 4) ? -1 : check_integer(L, 4, "the last index of a slice");
   int64_t step = lua_isnoneornil(L, 5) ? 1 : check_integer(L, 5, "the step of a slice");
@@ -33,6 +34,7 @@ static int view_slice(lua_State *L) {
 }
 
 static int view_flip(lua_State *L) {
+  refuse_surplus(L, 2, "a:flip(axis), once for each axis");
   Strided view = check_live_array(L, 1)->view;
   strided_flip(&view, check_axis(L, view.rank));
   return give(L, &view);
@@ -106,6 +108,7 @@ static int view_reshape(lua_State *L) {
 }
 
 static int view_squeeze(lua_State *L) {
+  refuse_surplus(L, 2, "a:squeeze(axis), once for each axis");
   Strided view = check_live_array(L, 1)->view;
   if (lua_isnoneornil(L, 2)) {
     for (int axis = view.rank - 1; axis >= 0; axis--)
@@ -120,6 +123,7 @@ static int view_squeeze(lua_State *L) {
 }
 
 static int view_unsqueeze(lua_State *L) {
+  refuse_surplus(L, 2, "a:unsqueeze(axis), once for each axis");
   const Strided *base = &check_live_array(L, 1)->view;
   if (base->rank == MAX_RANK) fail(L, "cannot unsqueeze: an array has at most %d axes", MAX_RANK);
   int axis = check_axis(L, base->rank + 1);

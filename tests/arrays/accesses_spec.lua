@@ -51,6 +51,7 @@ plain.on_cpu("rearranging arrays", function()
     assert.same({ { 2 }, { 5 } }, a:take_along(indices { { 2 } }, 2):totable())
     assert.same({ { 4, 2, 6 } }, a:take_along(indices { { 2, 1, 2 } }, 1):totable())
     fails("count from 1", function() a:take({ 0 }, 1) end)
+    fails("no index 4: indices count from 1 to 3", function() a:take({ { 1 }, { 4 } }, 2) end)
     fails("must be integers", function() a:take(a, 1) end)
     fails("must have the array's", function() a:take_along(indices { 1 }, 1) end)
     fails("empty axis", function() gpu.empty(0):take { 1 } end)
@@ -137,6 +138,12 @@ plain.on_cpu("tiles outside a kernel", function()
       tile:astype "i8",
       tile:sum(1),
       gpu.cat { tile, tile },
+      tile:softmax(),
+      tile:layer_norm(),
+      tile:rms_norm(),
+      tile:conv2d { { 1 } },
+      tile:histogram(2, 0, 9),
+      tile:matmul(tile),
       (tile:sort()),
     } do
       assert.matches(" tile ", tostring(result))

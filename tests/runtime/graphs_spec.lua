@@ -93,6 +93,16 @@ support.each_device("gpu.capture", function(device)
     end
   end)
 
+  it("takes operations on plain numbers and on tables of indices", function()
+    local a, out, random = gpu.array { 5, 6, 7 }, gpu.zeros(2), gpu.random(1, 2)
+    local graph = gpu.capture(function()
+      assert.same({ 0x3f800000, random }, { gpu.bitcast(1.0, "i32"), gpu.random(1, 2) })
+      a:take({ 3, 1 }, { out = out })
+    end)
+    graph:launch()
+    assert.same({ 7, 5 }, out:totable())
+  end)
+
   it("refuses to read or wait, and leaves everything usable", function()
     local a, stream, path = gpu.ones(4), gpu.stream(), os.tmpname()
     local function refused(f, what)
