@@ -4,7 +4,7 @@
 
 #include "opt/opt.h"
 
-enum { USUAL_STAGES = 8, MOST_STAGES = 16, MOST_BYTES = 128 << 20 };
+enum { USUAL_STAGES = 8, MOST_STAGES = 16, MOST_BYTES = 96 << 20, PRINTING_BYTES = 64 << 20 };
 
 static void tidy(Lowering *l) {
   opt_share(l->kernel);
@@ -67,7 +67,10 @@ Lowering *lower_kernel(Arena *arena, const Kernel *kernel, const Target *target,
       passes[pass](l);
       if (verify) ir_verify(l->kernel);
     }
-    if (fits(l)) return l;
+    if (fits(l)) {
+      arena->limit += PRINTING_BYTES; // ample, so that a refusal comes before that time is spent
+      return l;
+    }
     budget = l->budget;
     if (!spend_less(l, &budget))
       ir_fail(&(Builder){l->kernel, .where = l->hungriest},

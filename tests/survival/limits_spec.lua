@@ -37,7 +37,7 @@ describe("input far past a limit", function()
     ["gpu.empty({ 1 << 20, 1 << 20, 0 }):totable()"] = "memory",
     ["gpu.empty({ 1 << 12, gpu.device().memory >> 18, 0 }):totable()"] = "memory",
     ["x:broadcast { 1 << 30, 64, 64 }:tobytes()"] = "memory",
-    ["gpu.kernel(scans):compile 'sm_90a'"] = "passes the limit of 128 MB",
+    ["gpu.kernel(scans):compile 'sm_90a'"] = "passes the limit of 96 MB",
   }
 
   for source, refusal in pairs(CASES) do
