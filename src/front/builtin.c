@@ -31,8 +31,6 @@ static int64_t integer_at(const Call *call, int index) {
   return demand_integer(call->e, call->arguments.items[index], what);
 }
 
-static bool is_given(const Call *call, int index) { return value_at(call->arguments, index).kind != VALUE_NIL; }
-
 static int64_t length_of(Eval *e, Value list) {
   return demand_integer(e, operate_length(e, list), "the length of a list");
 }

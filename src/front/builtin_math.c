@@ -19,8 +19,6 @@ static Node *number_at(const Call *call, int index) {
   return argument.node;
 }
 
-static bool is_given(const Call *call, int index) { return value_at(call->arguments, index).kind != VALUE_NIL; }
-
 static Node *unary(const Call *call, Op op) { return ir_unary(call->b, op, number_at(call, 0)); }
 
 static Node *binary(const Call *call, Op op) { return ir_binary(call->b, op, number_at(call, 0), number_at(call, 1)); }

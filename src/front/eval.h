@@ -414,6 +414,7 @@ Edges loop_run_counted(Eval *e, Edge *edge, Node *first, Node *last, Node *step)
 
 // Lua's own functions by names such as "type" and "math.floor", and the evaluator's operations. NULL names end them.
 extern const Intrinsic base_builtins[], math_builtins[], report_builtins[], own_operations[];
+static inline bool is_given(const Call *call, int index) { return value_at(call->arguments, index).kind != VALUE_NIL; }
 // Runs the host's own function at compile time.
 Values builtin_fold(const Call *call);
 _Noreturn void builtin_refuse(const Call *call, int index, const char *expected);

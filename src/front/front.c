@@ -18,12 +18,9 @@ static const char HOST_KEY, CODES_KEY, BINDINGS_KEY, METATABLE_KEY;
 
 // ---- Messages
 
-bool chunk_is_library(const char *source) {
-  static const char prefix[] = "gputile/";
-  return (*source == '=' || *source == '@') && !strncmp(source + 1, prefix, sizeof prefix - 1);
-}
+bool chunk_is_library(const char *source) { return !strncmp(source, LIBRARY_CHUNK, strlen(LIBRARY_CHUNK)); }
 
-static void push_user_line(lua_State *L) {
+void push_user_line(lua_State *L) {
   lua_Debug frame;
   for (int level = 0; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
     if (frame.currentline <= 0 || chunk_is_library(frame.source)) continue;

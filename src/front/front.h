@@ -25,6 +25,12 @@ typedef struct Variant {
 
 typedef struct Front Front;
 
+// How the names of gputile's own Lua chunks start. Errors point past them.
+#define LIBRARY_CHUNK "=gputile/"
+bool chunk_is_library(const char *source);
+// Pushes "file:line: " for the innermost call on the stack that the user wrote, or "" if there is none.
+void push_user_line(lua_State *L);
+
 // Once for each Lua state, before the rest. `host` must outlive the state.
 void front_open(lua_State *L, const FrontHost *host);
 

@@ -94,6 +94,5 @@ bool guards_hold(lua_State *L, const Front *front, const Guards *guards, int fir
 
 // Raises a Lua error at the innermost line on the stack that the user wrote.
 _Noreturn void front_raise(lua_State *L, const char *format, ...);
-bool chunk_is_library(const char *source);
 // Pushes the name that front_bind gave the value, true for a module, or else nil. Returns the type of that.
 int front_push_binding(lua_State *L, int index);

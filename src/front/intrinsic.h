@@ -8,6 +8,7 @@
 //     op.fail(format, ...)   a compile-time error at the user's line; each %s shows a value as value_text does
 //     op.constant(x, what)   the number or boolean x, demanded at compile time
 //     op.kind(x)             "view"; "tile", of any rank; "number", for a Lua number; or else type(x)
+// and op.check_tile, op.check_axis and op.check_options, which tile_math.c describes.
 // Whatever that module captures is taken never to change.
 #pragma once
 

@@ -138,15 +138,16 @@ static int collect_arena(lua_State *L) {
   return 0;
 }
 
-Arena *push_arena(lua_State *L) {
-  Arena *arena = lua_newuserdatauv(L, sizeof *arena, 0);
-  *arena = (Arena){0};
+void *push_finalized(lua_State *L, size_t bytes, lua_CFunction finalize) {
+  void *memory = memset(lua_newuserdatauv(L, bytes, 0), 0, bytes);
   lua_createtable(L, 0, 1);
-  lua_pushcfunction(L, collect_arena);
+  lua_pushcfunction(L, finalize);
   lua_setfield(L, -2, "__gc");
   lua_setmetatable(L, -2);
-  return arena;
+  return memory;
 }
+
+Arena *push_arena(lua_State *L) { return push_finalized(L, sizeof(Arena), collect_arena); }
 
 void push_copy(lua_State *L, int table) {
   lua_newtable(L);

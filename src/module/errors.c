@@ -1,21 +1,15 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "front/front.h"
 #include "module/module.h"
 
 enum { LONGEST_STRING_SHOWN = 40 };
 
-static bool in_library(const lua_Debug *frame) { return !strncmp(frame->source, LIBRARY_CHUNK, strlen(LIBRARY_CHUNK)); }
-
-// Pushes "file:line: " followed by the message.
 static void push_located(lua_State *L, const char *message) {
-  lua_Debug frame;
-  for (int level = 0; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
-    if (frame.currentline <= 0 || in_library(&frame)) continue;
-    lua_pushfstring(L, "%s:%d: %s", frame.short_src, frame.currentline, message);
-    return;
-  }
+  push_user_line(L);
   lua_pushstring(L, message);
+  lua_concat(L, 2);
 }
 
 void fail_with(lua_State *L, const Error *error) {
@@ -53,7 +47,7 @@ int relocate_error(lua_State *L) {
   lua_Debug frame;
   int level = 1;
   while (lua_getstack(L, level, &frame) && lua_getinfo(L, "S", &frame) && *frame.what == 'C') level++;
-  bool from_library = lua_getstack(L, level, &frame) && in_library(&frame);
+  bool from_library = lua_getstack(L, level, &frame) && chunk_is_library(frame.source);
   if (after_position(message))
     lua_pushstring(L, message);
   else if (from_library || message != lua_tostring(L, 1))

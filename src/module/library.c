@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/embedded.h"
+#include "front/front.h"
 #include "module/module.h"
 
 static int require_in_library(lua_State *L) {

@@ -61,12 +61,8 @@ static double median_seconds(lua_State *L, Stopwatch *watch, int runs) {
 }
 
 static int push_time(lua_State *L, Device *device, const Journal *journal, double seconds_to_spend) {
-  Stopwatch *watch = lua_newuserdatauv(L, sizeof *watch, 0);
+  Stopwatch *watch = push_finalized(L, sizeof *watch, drop_marks);
   *watch = (Stopwatch){.device = device, .journal = journal};
-  lua_createtable(L, 0, 1);
-  lua_pushcfunction(L, drop_marks);
-  lua_setfield(L, -2, "__gc");
-  lua_setmetatable(L, -2);
 
   median_seconds(L, watch, 1); // compiles
   double start = seconds_now();

@@ -67,11 +67,7 @@ static bool hook_changed(void *context) {
 }
 
 static void open_runtime(lua_State *L) {
-  Module *module = memset(lua_newuserdatauv(L, sizeof *module, 0), 0, sizeof *module);
-  lua_createtable(L, 0, 1);
-  lua_pushcfunction(L, close_module);
-  lua_setfield(L, -2, "__gc");
-  lua_setmetatable(L, -2);
+  Module *module = push_finalized(L, sizeof *module, close_module);
   lua_rawsetp(L, LUA_REGISTRYINDEX, &MODULE_KEY);
   lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
   module->main_thread = lua_tothread(L, -1);

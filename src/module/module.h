@@ -25,8 +25,6 @@ int open_core(lua_State *L);
 
 // ---- errors.c: each error starts with the line of the innermost call that the user wrote.
 
-#define LIBRARY_CHUNK "=gputile/"
-
 _Noreturn void fail(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
 _Noreturn void fail_with(lua_State *L, const Error *error);
 // A message handler that moves an error from the library's Lua to the user's line.
@@ -58,6 +56,8 @@ void push_scalar(lua_State *L, DType dtype, Scalar value);
 void define_type(lua_State *L, const char *name, const luaL_Reg *methods, const luaL_Reg *events);
 // A shallow copy of the table at an absolute index.
 void push_copy(lua_State *L, int table);
+// Pushes a userdata of zeros, with that function as its __gc.
+void *push_finalized(lua_State *L, size_t bytes, lua_CFunction finalize);
 // Pushes a userdata that frees the arena when it is collected.
 Arena *push_arena(lua_State *L);
 
