@@ -71,7 +71,7 @@ end
 local function on_arrays(name)
   if OPERATORS[name] then return operator(name) end
   if HOMES[name] then return require(HOMES[name])[name] end
-  if LIBRARY[name] then return require(LIBRARY[name]) end
+  if LIBRARY[name] then return (require(LIBRARY[name])) end
   if name == "bid" or name == "num_blocks" then
     return function() error(("gpu.%s works only inside a kernel: see gpu.kernel"):format(name)) end
   end

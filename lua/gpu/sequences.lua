@@ -6,6 +6,7 @@ local normal_pair = require("gpu.tile.random").normal_pair
 local sequences = {}
 
 local TILE = 2048
+local LONGEST_COUNTED = 1 << 22 -- of a range with fractions, step by step
 local LONGEST_IN_LUA = 1 << 16 -- a range up to this long is made sooner than its kernel would compile
 
 local count_up = gpu.kernel(function(out, first, step, exact)
@@ -24,6 +25,27 @@ local function with_default(placement, dtype)
     copy[key] = value
   end
   return copy
+end
+
+-- The trips of Lua's `for`, from the quotient `steps`, which has been rounded.
+---@return integer
+local function count_trips(first, last, step, steps)
+  local count = math.floor(math.max(steps, -1)) + 1
+  local bound = step > 0 and math.floor(last) or math.ceil(last)
+  if math.type(first) == "integer" and math.type(step) == "integer" and math.type(bound) == "integer" then
+    if count > 0 then count = count + (bound - (first + (count - 1) * step)) // step end
+  elseif
+    steps < LONGEST_COUNTED
+    and (first % 1 ~= 0 or step % 1 ~= 0)
+    and last + step ~= last
+    and first + step ~= first
+  then
+    count = 0
+    for _ = first, last, step do -- its own sums are rounded too
+      count = count + 1
+    end
+  end
+  return math.max(count, 0)
 end
 
 -- gpu.arange(n, dtype?) or gpu.arange(first, last, step?, dtype?)
@@ -56,7 +78,7 @@ function sequences.arange(...)
     end
     return gpu.empty(#values, placement):copy(values)
   end
-  local out = gpu.empty(math.max(math.floor(steps) + 1, 0), placement)
+  local out = gpu.empty(count_trips(first, last, step, steps), placement)
   if #out == 0 then return out end
   out[1], out[#out] = first, first + (#out - 1) * step -- refused if the dtype cannot hold them
   count_up:launch(gpu.cdiv(#out, TILE), out, first, step, whole and "i64" or "f64")

@@ -64,9 +64,10 @@ static double demand_real(const Call *call, Node *x) {
 }
 
 // Lua's `for` adds up its steps, so rounding may give it a trip more or fewer than the quotient says.
-static double count_as_lua(const Call *call, Node *first, Node *last, double step) {
-  double count = 0, value = demand_real(call, first), limit = demand_real(call, last);
-  for (; count <= MAX_TILE_ELEMENTS && (step > 0 ? value <= limit : value >= limit); count++) value += step;
+static int count_as_lua(const Call *call, Node *first, Node *last, double step) {
+  int count = 0;
+  double value = demand_real(call, first), limit = demand_real(call, last);
+  while (count <= MAX_TILE_ELEMENTS && (step > 0 ? value <= limit : value >= limit)) value += step, count++;
   return count;
 }
 
