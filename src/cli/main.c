@@ -54,6 +54,18 @@ static const struct {
   const char *option, *variable;
 } settings[] = {{"--device", "GPUTILE_DEVICE"}, {"--dump", "GPUTILE_DUMP"}};
 
+static bool names_dumps(const char *list) {
+  static const char *const dumps[] = {"ir", "cuda", "ptx"};
+  for (size_t length; *list; list += length + (list[length] == ',')) {
+    length = strcspn(list, ",");
+    bool known = false;
+    for (size_t i = 0; i < sizeof dumps / sizeof *dumps; i++)
+      known |= strlen(dumps[i]) == length && !strncmp(list, dumps[i], length);
+    if (!known) return false;
+  }
+  return true;
+}
+
 static bool parse_setting(Command *command, int *at) {
   const char *word = command->words[*at];
   size_t length = strcspn(word, "=");
@@ -61,6 +73,8 @@ static bool parse_setting(Command *command, int *at) {
     if (strlen(settings[i].option) != length || strncmp(word, settings[i].option, length) != 0) continue;
     const char *value = word[length] ? word + length + 1 : command->words[++*at];
     if (!value || !*value || *value == '-') return refuse("'%s' needs an argument", settings[i].option);
+    if (!strcmp(settings[i].option, "--dump") && !names_dumps(value))
+      return refuse("--dump takes ir, cuda or ptx, or several with commas, not '%s'", value);
     setenv(settings[i].variable, value, 1);
     return true;
   }

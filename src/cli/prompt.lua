@@ -20,6 +20,7 @@ local gpu = require "gpu"
 
 local KEEP = "_PROMPT_KEEP"
 local SCREEN_WIDTH = 80
+local MOST_SHOWN, DEEPEST_SHOWN = 10, 3 -- of the entries of a table, and of tables within tables
 local NAME = "%f[%w_][%a_][%w_]*"
 
 local keywords = {}
@@ -197,12 +198,47 @@ local function report(message, first)
   io.stderr:write(message, "\n")
 end
 
+-- A plain table by its first entries, on one line.
+---@param value any
+---@param depth integer
+---@return string
+local function outline(value, depth)
+  if type(value) == "string" then return '"' .. value .. '"' end
+  if type(value) ~= "table" or debug.getmetatable(value) then return tostring(value):match "[^\n]*" end
+  if depth == DEEPEST_SHOWN then return "{...}" end
+  local keys, entries = {}, {}
+  for i = 1, #value do
+    if i > MOST_SHOWN + 1 then break end
+    entries[i] = outline(value[i], depth + 1)
+  end
+  for key in next, value do
+    if not (type(key) == "number" and key >= 1 and key <= #value and key % 1 == 0) then keys[#keys + 1] = key end
+  end
+  table.sort(keys, function(a, b) return tostring(a) < tostring(b) end)
+  for i = 1, #keys do
+    if #entries > MOST_SHOWN then break end
+    local key = keys[i]
+    local name = type(key) == "string" and key:match("^" .. NAME .. "$") or "[" .. outline(key, depth + 1) .. "]"
+    entries[#entries + 1] = name .. " = " .. outline(value[key], depth + 1)
+  end
+  if #entries > MOST_SHOWN then entries[#entries] = "..." end
+  return "{" .. table.concat(entries, ", ") .. "}"
+end
+
+local function print_results(...)
+  local results = table.pack(...)
+  for i = 1, results.n do
+    if type(results[i]) == "table" and not debug.getmetatable(results[i]) then results[i] = outline(results[i], 0) end
+  end
+  return rawget(_G, "print")(table.unpack(results, 1, results.n))
+end
+
 ---@param first integer
 ---@param ok boolean
 local function show(first, ok, ...)
   if not ok then return report(tostring((...)), first) end
   if select("#", ...) == 0 then return end
-  local printed, problem = guarded(rawget(_G, "print"), ...)
+  local printed, problem = guarded(print_results, ...)
   if not printed then report(problem, first) end
 end
 

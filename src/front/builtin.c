@@ -65,6 +65,8 @@ static Value list_text(Eval *e, Table *table) {
 
 Value builtin_tostring(Eval *e, Value value) {
   Value method = metafield(e, value, "__tostring");
+  // One in C cannot run here. That of an array's shape is such.
+  if (method.kind == VALUE_FUNCTION && method.function->native && !method.function->intrinsic) method = NIL;
   if (method.kind != VALUE_NIL) value = usable(e, value_at(eval_call(e, method, VALUES(value)), 0));
   if (value.kind == VALUE_STRING || value.kind == VALUE_TEXT || value.kind == VALUE_NODE)
     return text_join(e, VALUES(value));

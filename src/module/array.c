@@ -7,6 +7,7 @@
 
 static const char ARRAY[] = "gpu.array"; // its address tags the userdata, and keys the metatable in the registry
 static const char VIEW = 0; // keys a copy of the metatable without __gc, which would double what a view costs
+static const char LIST = 0; // keys the metatable of shapes and strides, which makes them print
 
 enum { LEAST_GARBAGE_BYTES = 256 << 20, HEAPS_OF_GARBAGE = 8 };
 
@@ -115,6 +116,22 @@ static void push_list(lua_State *L, int count, const int64_t *items) {
     lua_pushinteger(L, items[i]);
     lua_rawseti(L, -2, i + 1);
   }
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &LIST);
+  lua_setmetatable(L, -2);
+}
+
+// The script may have changed the list since.
+static int list_tostring(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  lua_pushliteral(L, "{");
+  for (lua_Integer i = 1; lua_rawgeti(L, 1, i) != LUA_TNIL; i++) {
+    lua_pushstring(L, i > 1 ? ", " : "");
+    show_value(L, -2);
+    lua_remove(L, -3);
+    lua_concat(L, 3);
+  }
+  lua_pushfstring(L, "%s}", lua_tostring(L, -2));
+  return 1;
 }
 
 static void push_field(lua_State *L, const char *name) {
@@ -241,4 +258,8 @@ void array_open(lua_State *L) {
   lua_pushcfunction(L, array_free);
   lua_setfield(L, -2, "__gc");
   lua_rawsetp(L, LUA_REGISTRYINDEX, ARRAY);
+  lua_newtable(L);
+  lua_pushcfunction(L, list_tostring);
+  lua_setfield(L, -2, "__tostring");
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &LIST);
 }

@@ -67,8 +67,10 @@ const char *show_value(lua_State *L, int index) {
     return lua_rawlen(L, index) <= LONGEST_STRING_SHOWN ? lua_pushfstring(L, "'%s'", lua_tostring(L, index))
                                                         : lua_pushstring(L, "a long string");
   default: {
-    bool named = luaL_getmetafield(L, index, "__name") == LUA_TSTRING;
-    return lua_pushfstring(L, "a %s", named ? lua_tostring(L, -1) : luaL_typename(L, index));
+    int type = luaL_getmetafield(L, index, "__name");
+    lua_pushfstring(L, "a %s", type == LUA_TSTRING ? lua_tostring(L, -1) : luaL_typename(L, index));
+    if (type != LUA_TNIL) lua_remove(L, -2);
+    return lua_tostring(L, -1);
   }
   }
 }

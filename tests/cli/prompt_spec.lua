@@ -12,6 +12,12 @@ describe("the prompt", function()
     assert.same({ "2\tnil\n5\n10\na\nb\n", "" }, { enter(lines) })
   end)
 
+  it("shows what a plain table holds", function()
+    local lines = "{ 1, 'a', x = { { {} } }, [0] = gpu.ones(2) }\n{ ('x'):rep(12):byte(1, -1) }\n"
+    local want = '{1, "a", [0] = f32 {2} on cpu, x = {{{...}}}}\n{' .. ("120, "):rep(10) .. "...}\n"
+    assert.same({ want, "" }, { enter(lines) })
+  end)
+
   it("has help for functions, methods, names and values", function()
     assert.matches("^gpu.mma%(a: Value, b: Value, acc: Value, .*tf32.*\n  acc plus ", (enter "help(gpu.mma)\n"))
     assert.matches("^gpu.exp%(x: Value, options%?: { out: .*\n  e %^ x.\n$", (enter "help 'gpu.exp'\n"))

@@ -169,8 +169,8 @@ describe("a report from a kernel", function()
     assert.equal("n\t3\t1.5\tnil\ttrue\n%d3\n", kernels.output_of(source .. "; gpu.sync()"))
   end)
 
-  it(
-    "shows the numbers in a shape",
-    function() assert.equal("{8}\t{8, 3}\n", kernels.output_of(script "print(x.shape, { #t, n })")) end
-  )
+  it("shows the numbers in a shape", function()
+    assert.equal("{8}\t{8, 3}\n", kernels.output_of(script "print(x.shape, { #t, n })"))
+    assert.equal("{2}\n", kernels.output_of "gpu.kernel(function(s) print(s) end):launch(1, gpu.ones(2).shape)")
+  end)
 end)

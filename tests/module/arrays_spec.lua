@@ -13,6 +13,11 @@ support.each_device("arrays", function(device)
     assert.is_nil(a.colour)
   end)
 
+  it("have shapes and strides that print", function()
+    local a = gpu.empty { 2, 3 }
+    assert.equal("{2, 3} {3, 1} {}", ("%s %s %s"):format(a.shape, a.strides, gpu.empty({}).shape))
+  end)
+
   it("hold the extremes of every dtype", function()
     for dtype, values in pairs {
       bool = { true, false },
@@ -96,6 +101,17 @@ support.each_device("arrays", function(device)
     assert.same({ 10, 7, 4 }, gpu.arange(10, 2, -3):totable())
     assert.same({ 0, 0.25, 0.5 }, gpu.arange(0, 0.6, 0.25, { dtype = "f64" }):totable())
     assert.same({}, gpu.arange(0):totable())
+    for _, range in ipairs {
+      { 0, 1, 1e-5 },
+      { 1 << 60, (1 << 60) + 100000, 1 },
+      { 1 << 62, (1 << 62) - 210001, -3 },
+    } do
+      local trips = 0
+      for _ = range[1], range[2], range[3] do
+        trips = trips + 1
+      end
+      assert.equal(trips, #gpu.arange(table.unpack(range)))
+    end
     local long = gpu.arange(-5, 300000, 3, "i32"):totable()
     assert.equal(100002, #long)
     for i, value in ipairs(long) do
