@@ -4,11 +4,6 @@
 
 #include "module/module.h"
 
-void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag) {
-  const void **memory = lua_touserdata(L, index);
-  return memory && lua_rawlen(L, index) == bytes && *memory == tag ? memory : NULL;
-}
-
 // An array is let through, since it may be the indices that follow the values of a sort.
 void refuse_surplus(lua_State *L, int most, const char *usage) {
   for (int i = most + 1; i <= lua_gettop(L); i++)
@@ -120,39 +115,4 @@ void push_scalar(lua_State *L, DType dtype, Scalar value) {
     lua_pushnumber(L, value.f);
   else
     lua_pushinteger(L, value.i);
-}
-
-void define_type(lua_State *L, const char *name, const luaL_Reg *methods, const luaL_Reg *events) {
-  lua_newtable(L);
-  luaL_setfuncs(L, events, 0);
-  lua_newtable(L);
-  luaL_setfuncs(L, methods, 0);
-  lua_setfield(L, -2, "__index");
-  lua_pushstring(L, name);
-  lua_setfield(L, -2, "__name");
-  lua_rawsetp(L, LUA_REGISTRYINDEX, name);
-}
-
-static int collect_arena(lua_State *L) {
-  arena_free(lua_touserdata(L, 1));
-  return 0;
-}
-
-void *push_finalized(lua_State *L, size_t bytes, lua_CFunction finalize) {
-  void *memory = memset(lua_newuserdatauv(L, bytes, 0), 0, bytes);
-  lua_createtable(L, 0, 1);
-  lua_pushcfunction(L, finalize);
-  lua_setfield(L, -2, "__gc");
-  lua_setmetatable(L, -2);
-  return memory;
-}
-
-Arena *push_arena(lua_State *L) { return push_finalized(L, sizeof(Arena), collect_arena); }
-
-void push_copy(lua_State *L, int table) {
-  lua_newtable(L);
-  for (lua_pushnil(L); lua_next(L, table); lua_rawset(L, -4)) {
-    lua_pushvalue(L, -2);
-    lua_insert(L, -2);
-  }
 }

@@ -35,8 +35,6 @@ const char *show_list(lua_State *L, int count, const int64_t *items);
 
 // ---- arguments.c
 
-// A userdata of `bytes` that starts with the address `tag`, else NULL. Faster than comparing metatables.
-void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag);
 // Fails at an argument after the first `most`, which would else be ignored in silence.
 void refuse_surplus(lua_State *L, int most, const char *usage);
 int64_t check_integer(lua_State *L, int index, const char *what);
@@ -52,6 +50,11 @@ bool check_options(lua_State *L, int index, const char *keys);
 // A number or boolean that the dtype can hold; a float dtype rounds it.
 Scalar check_scalar(lua_State *L, int index, DType dtype);
 void push_scalar(lua_State *L, DType dtype, Scalar value);
+
+// ---- userdata.c
+
+// A userdata of `bytes` that starts with the address `tag`, else NULL. Faster than comparing metatables.
+void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag);
 // Makes a metatable, and keeps it in the registry under the address of `name`.
 void define_type(lua_State *L, const char *name, const luaL_Reg *methods, const luaL_Reg *events);
 // A shallow copy of the table at an absolute index.
