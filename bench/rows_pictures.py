@@ -102,9 +102,11 @@ def photo(contest):
     return contest.rates(HEIGHT * WIDTH / 1e9, "Gpixel/s", at_least(3, "PyTorch"))
 
 
-@row("sample-rotate", "programs", 1, math.radians(30))
-@row("sample-resize", "programs", SCALE, 0)
-def sample(contest, scale, angle):
+@row("texture-rotate", "programs", 1, math.radians(30), True)
+@row("texture-resize", "programs", SCALE, 0, True)
+@row("sample-rotate", "programs", 1, math.radians(30), False)
+@row("sample-resize", "programs", SCALE, 0, False)
+def sample(contest, scale, angle, by_texture):
     """One f32 channel. The peer reads the same memory; `texture array` reads a tiled copy, whose making is not timed."""
     import cupy
     from cupy.cuda import runtime, texture
@@ -123,7 +125,7 @@ def sample(contest, scale, angle):
     places = torch.stack([(2 * x - 1) / WIDTH - 1, (2 * y - 1) / HEIGHT - 1], -1)
     reference = F.grid_sample(image.double()[None, None], places[None], padding_mode="border", align_corners=False)
     contest.expect(out, reference[0, 0], 1e-3)  # the texture unit's weights have 8 bits
-    contest.ours("warp", "8x128 16x32 32x16", image, out, *terms)
+    contest.ours("warp", "8x128 16x32 32x16 32x32", image, out, int(by_texture), *terms)
 
     channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
     tiled, plain = texture.CUDAarray(channel, WIDTH, HEIGHT), cupy.asarray(image)
@@ -144,7 +146,7 @@ def sample(contest, scale, angle):
 
     for name, resource in resources.items():
         contest.enter(name, "", lambda resource=resource: prepare(resource))
-    return contest.rates(out.numel() / 1e9, "Gpixel/s", at_least(0.83, "texture"))
+    return contest.rates(out.numel() / 1e9, "Gpixel/s", at_least(0.83, "texture") if by_texture else None)
 
 
 @row("reaction", "programs")
@@ -181,7 +183,7 @@ def nbody(contest):
         after[4:, first : first + 2048] += dt * (offsets * strengths).sum(2)
     after[:3] += dt * after[4:]
     contest.expect(out, after, 1e-4)
-    contest.ours("nbody", "32x32x4w4 32x32x8w4 16x32x8w4 128x32x4w16", bodies, out)
+    contest.ours("nbody", "32x32w4 64x32w8 128x32w16", bodies, out)
 
     def cuda_c(config):
         (threads,) = config.tile

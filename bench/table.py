@@ -66,6 +66,8 @@ class Line:
     def verdict(self):
         if self.failures:
             return "FAILED"
+        if self.value is not None and not self.goal:
+            return ""
         if self.value is None or not all(peer in self.peers for peer in self.goal.peers):
             return "?"
         figures = [self.value / self.peers[peer] for peer in self.goal.peers] or [self.value]

@@ -9,6 +9,7 @@
 ---@alias gpu.Out { out: (gpu.Array|gpu.Array[])? }
 ---@alias gpu.Pad { pad: (number|string)? } a number, "clamp", "wrap" or "mirror"
 ---@alias gpu.Reducing { keep: boolean?, out: (gpu.Array|gpu.Array[])? }
+---@alias gpu.Sampling { pad: (number|string)?, texture: boolean? }
 ---@alias gpu.Scanning { reverse: boolean?, out: (gpu.Array|gpu.Array[])? }
 ---@alias gpu.Storing { mask: gpu.Value, atomic: ("add"|"min"|"max")? }
 ---@alias gpu.Ordering { mask: gpu.Value, order: ("relaxed"|"acquire"|"release"|"acq_rel")?, out: gpu.Array? }
@@ -116,7 +117,7 @@
 --- Writes the elements at indices that are broadcast together.
 ---@field scatter fun(a: gpu.Array, indices: gpu.Index, values: gpu.Value, options?: { mask: gpu.Value })
 --- Bilinear samples; whole coordinates are the centres of elements.
----@field sample fun(a: gpu.Array, y: gpu.Value, x: gpu.Value, options?: gpu.Pad|gpu.Out): gpu.Value
+---@field sample fun(a: gpu.Array, y: gpu.Value, x: gpu.Value, options?: gpu.Sampling|gpu.Out): gpu.Value
 ---@field atomic_add gpu.Atomic # Adds atomically, and gives the old values.
 ---@field atomic_min gpu.Atomic # Keeps the lesser atomically, and gives the old values.
 ---@field atomic_max gpu.Atomic # Keeps the greater atomically, and gives the old values.

@@ -95,7 +95,7 @@ for name, form in pairs(SCATTERED) do
   end
 end
 
-local function sample(access, y, x) return access.array:sample(y, x, { pad = access.pad }) end
+local function sample(access, y, x) return access.array:sample(y, x, { pad = access.pad, texture = access.texture }) end
 
 ---@param a gpu.Array
 ---@param y gpu.Array|number
@@ -103,8 +103,8 @@ local function sample(access, y, x) return access.array:sample(y, x, { pad = acc
 ---@param options table?
 ---@return gpu.Array
 function accesses.sample(a, y, x, options)
-  options = operands.options(options, "pad, out")
-  local access = { array = operands.array("sample", a), pad = options.pad }
+  options = operands.options(options, "pad, texture, out")
+  local access = { array = operands.array("sample", a), pad = options.pad, texture = options.texture }
   if not core.kind(y, x) then y = gpu.full({}, y, { device = a.device }) end
   return elementwise.map("sample", sample, "zeros", options.out, access, y, x)
 end

@@ -142,6 +142,7 @@ static void plan_node(Planner *p, const Node *node) {
   case OP_PERMUTE: bind_value(p, node, dense_value(p, permute_value(&first, node->at.axes))); break;
   case OP_TAKE: bind_value(p, node, plan_take(p, node)); break;
   case OP_MMA: bind_value(p, node, plan_mma(p, node)); break;
+  case OP_TEXTURE: bind_value(p, node, value_of(p, node->operands[1])); break;
   case OP_REDUCE:
   case OP_SCAN: plan_combine(p, node); break;
   case OP_VIEW: plan_view(p, node); break;

@@ -33,6 +33,7 @@ static const char *declare_parameter(Emitter *e, Parameter wanted, const char **
   case PARAMETER_DATA:
     *type = FORMAT(is_read_only(e->l, index) ? "const %s *__restrict__ " : "%s *", dtype_name(arrays[index].dtype));
     return name_like(e, arrays[index].name, FORMAT("array%d", index));
+  case PARAMETER_TEXTURE: *type = "u64 "; return name_like(e, arrays[index].name, FORMAT("texture%d", index));
   case PARAMETER_EXTENT: return name_like(e, arrays[index].name, FORMAT("array%d_extent%d", index, axis));
   case PARAMETER_STRIDE: return name_like(e, arrays[index].name, FORMAT("array%d_stride%d", index, axis));
   case PARAMETER_NUMBER:

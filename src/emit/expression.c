@@ -242,6 +242,10 @@ const char *expression(Emitter *e, const Node *node) {
     const char *registers = variable(e, operands[0]);
     return is_tile(operands[0]) ? FORMAT("%s[%s]", registers, element(e, operands[1])) : registers;
   }
+  case OP_FILTER: {
+    const char *texture = parameter(e, PARAMETER_TEXTURE, at->index, 0), *y = element(e, operands[0]);
+    return FORMAT("filter(%s, %s, %s)", texture, y, element(e, operands[1]));
+  }
   case OP_PACK: return call(e, "pack", node);
   case OP_NARROW_PAIR:
   case OP_WRAP: {

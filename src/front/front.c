@@ -235,7 +235,7 @@ static void attempt(void *context) {
   if (returned.kind == VALUE_NODE) refuse_lost_result(&e, returned);
   if (returned.kind != VALUE_STRING) return;
   job->compiled->variant.answer = arena_format(arena, "%s", returned.string->bytes);
-  ir_note_writes(kernel);
+  ir_note_accesses(kernel);
 }
 
 // (job, arguments...)

@@ -120,6 +120,11 @@ static Node *gather_from(const Call *call, Node *view, Value index, Table *optio
                            *branch = eval_mask(call->e);
   at.checked = !pad && !at.pad_mode && !mask;
   to_indices(call, view, index, !at.checked, indices);
+  // The least integer, which is what a float far below 0 becomes, has wrapped round in being counted from 0.
+  for (int axis = 0; at.pad_mode == PAD_CLAMP && axis < view_rank(view); axis++) {
+    Node *one = ir_integer(call->b, 1), *given = ir_binary(call->b, OP_ADD, indices[axis], one);
+    indices[axis] = ir_binary(call->b, OP_SUB, ir_binary(call->b, OP_MAX, given, one), one);
+  }
   Shape shape = {0};
   for (int axis = 0; axis < view_rank(view); axis++) shape_join(&shape, &indices[axis]->type.shape, &shape);
   if (branch && spreads_to(branch, &shape))
@@ -140,6 +145,14 @@ static Values gather(const Call *call) {
   check_count(call, 3, "(indices, options?), where the indices for several axes are a table");
   Node *view = to_view(call, argument(call, 0));
   return one_node(call, gather_from(call, view, argument(call, 1), to_options(call, argument(call, 2), "pad, mask")));
+}
+
+// (array, y, x, samples, options), for `sample` alone, which has checked them.
+static Values texture(const Call *call) {
+  Attributes at = {0};
+  Node *view = to_view(call, argument(call, 0)), *pad = to_pad(call, to_options(call, argument(call, 4), "pad"), &at);
+  Node *y = to_tile(call, argument(call, 1), "y"), *x = to_tile(call, argument(call, 2), "x");
+  return one_node(call, ir_texture(call->b, view, to_tile(call, argument(call, 3), "the samples"), y, x, pad, &at));
 }
 
 static Values scatter(const Call *call) {
@@ -212,6 +225,7 @@ const Intrinsic memory_intrinsics[] = {
     {"store_at", store, BY_ELEMENT, false},
     {"inside", inside, BY_TILE, false},
     {"gather", gather, 0, false},
+    {"texture", texture, 0, false},
     {"scatter", scatter, 0, false},
     {"atomic_add", atomic, ATOMIC_ADD, false},
     {"atomic_min", atomic, ATOMIC_MIN, false},

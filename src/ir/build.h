@@ -113,6 +113,8 @@ Node *ir_tile_start(Builder *b, Node *index, int side);
 Node *ir_load(Builder *b, Node *view, Node *const *starts, const Shape *shape, Node *pad, const Attributes *at);
 void ir_store(Builder *b, Node *view, Node *const *starts, Node *tile, Node *mask, const Attributes *at);
 Node *ir_gather(Builder *b, Node *view, Node *const *indices, Node *mask, Node *pad, const Attributes *at);
+// `exact` holds the view's bilinear samples at y and x.
+Node *ir_texture(Builder *b, Node *view, Node *exact, Node *y, Node *x, Node *pad, const Attributes *at);
 void ir_scatter(Builder *b, Node *view, Node *const *indices, Node *values, Node *mask, const Attributes *at);
 // `values` is NULL for a load, and `expected` for all but a compare-and-swap. Arrays of any dtype of 2 bytes or more.
 Node *ir_atomic(Builder *b, Node *view, Node *const *indices, Node *values, Node *expected, Node *mask,

@@ -139,8 +139,8 @@ static inline Node **access_coordinates(const Node *access) {
 typedef struct ArrayParameter {
   DType dtype;
   int rank;
-  const char *name; // the user's text, or NULL
-  bool written;     // set by ir_note_writes
+  const char *name;       // the user's text, or NULL
+  bool written, textured; // set by ir_note_accesses
 } ArrayParameter;
 
 typedef struct NumberParameter {
@@ -172,7 +172,7 @@ typedef struct Kernel {
 Kernel *ir_kernel(Arena *arena, const char *name);
 // A copy to transform, in another arena. It shares names, places and messages, so the original must outlive it.
 Kernel *ir_copy_kernel(Arena *arena, const Kernel *kernel);
-void ir_note_writes(Kernel *kernel);
+void ir_note_accesses(Kernel *kernel);
 
 // The body may remove or move `node`, and insert before it.
 #define EACH_NODE(node, region) \

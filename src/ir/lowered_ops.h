@@ -14,7 +14,8 @@
   X(SHUFFLE, "shuffle", 2, LOWERED)         /* (x, lane) */ \
   X(SHUFFLE_XOR, "shuffle_xor", 2, LOWERED) /* (x, lane bits) */ \
   X(ANY_LANE, "any_lane", 1, LOWERED) \
-  X(WRAP, "wrap", 2, LOWERED) /* (index, extent) by the padding mode .index */ \
+  X(WRAP, "wrap", 2, LOWERED)                   /* (index, extent) by the padding mode .index */ \
+  X(FILTER, "filter", 2, LOWERED | ELEMENTWISE) /* (y, x) in array .index as a texture, whose centres are halves */ \
   /* Array .index. There is an offset for each vector of neighbouring elements. */ \
   X(READ, "read", 3, LOWERED | READS)                /* (offsets, inside, pad) */ \
   X(WRITE, "write", 3, STATEMENT | WRITES)           /* (offsets, inside, elements or packed words) */ \

@@ -84,6 +84,13 @@ Node *ir_gather(Builder *b, Node *view, Node *const *indices, Node *mask, Node *
   return make_access(b, OP_GATHER, view, 2, leading, indices, &shape, at);
 }
 
+Node *ir_texture(Builder *b, Node *view, Node *exact, Node *y, Node *x, Node *pad, const Attributes *at) {
+  Node *operands[] = {view, exact, as_pad(b, view, pad), y, x};
+  for (int i = 3; i < COUNT_OF(operands); i++)
+    operands[i] = ir_broadcast(b, ir_astype(b, operands[i], DTYPE_F32), &exact->type.shape);
+  return ir_node(b, OP_TEXTURE, exact->type, at, COUNT_OF(operands), operands);
+}
+
 void ir_scatter(Builder *b, Node *view, Node *const *indices, Node *values, Node *mask, const Attributes *at) {
   Node *leading[] = {as_mask(b, mask), as_stored(b, view, values)};
   Shape shape = spread(b, view, indices, 2, leading);

@@ -256,15 +256,18 @@ void ir_count_uses(Kernel *kernel) {
   ir_walk(kernel->body, count_yields, NULL);
 }
 
-static void note_write(Node *node, void *context) {
+static void note_access(Node *node, void *context) {
   Kernel *kernel = context;
-  if (op_has(node->op, WRITES) && node->operand_count && node->operands[0]->op == OP_VIEW)
-    kernel->arrays.items[node->operands[0]->at.index].written = true;
+  if (!node->operand_count || node->operands[0]->op != OP_VIEW) return;
+  ArrayParameter *array = &kernel->arrays.items[node->operands[0]->at.index];
+  array->written |= op_has(node->op, WRITES);
+  array->textured |= node->op == OP_TEXTURE;
 }
 
-void ir_note_writes(Kernel *kernel) {
-  for (int i = 0; i < kernel->arrays.count; i++) kernel->arrays.items[i].written = false;
-  ir_walk(kernel->body, note_write, kernel);
+void ir_note_accesses(Kernel *kernel) {
+  for (int i = 0; i < kernel->arrays.count; i++)
+    kernel->arrays.items[i].written = kernel->arrays.items[i].textured = false;
+  ir_walk(kernel->body, note_access, kernel);
 }
 
 // ---- Questions

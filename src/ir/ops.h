@@ -106,6 +106,8 @@ typedef enum OpTrait {
   X(GATHER, "gather", VARIES, READS)                   /* (view, mask, pad, an i64 index for each axis) */ \
   X(SCATTER, "scatter", VARIES, WRITES | EFFECT)       /* (view, mask, values, indices) */ \
   X(ATOMIC, "atomic", VARIES, READS | WRITES | EFFECT) /* (view, mask, values, expected, indices): old values, or 0 */ \
+  /* (view of rank 2, bilinear samples of it, pad, their f32 y and x from 1): those, or the texture unit's. */ \
+  X(TEXTURE, "texture", 5, READS) \
   /* Control. Conditions are scalars, so all of a block goes the same way. */ \
   X(IF, "if", 1, 0) /* (condition); the results are what the chosen region yields */ \
   /* (i64 count >= 0, first carried values). The region maps (counter, carried) to (go on?, carried), and the results \

@@ -105,6 +105,13 @@ static void verify_access(const Verifier *v, const Node *node) {
     EXPECT(is(access_coordinates(node)[axis], DTYPE_I64, by_tile ? &SCALAR : shape));
 }
 
+static void verify_texture(const Verifier *v, const Node *node) {
+  const Node *view = node->operands[0];
+  EXPECT(view->op == OP_VIEW && view_rank(view) == 2);
+  EXPECT(is_like(node->operands[1], node) && is(node->operands[2], view->type.dtype, &SCALAR));
+  for (int axis = 0; axis < 2; axis++) EXPECT(is(access_coordinates(node)[axis], DTYPE_F32, &node->type.shape));
+}
+
 static void verify_if(const Verifier *v, const Node *node) {
   EXPECT(is(node->operands[0], DTYPE_BOOL, &SCALAR) && node->regions[0] && node->regions[1]);
   for (int side = 0; side < 2; side++) {
@@ -145,6 +152,7 @@ static void verify_types(const Verifier *v, const Node *node) {
   case OP_SCAN: verify_combination(v, node); break;
   case OP_MMA: verify_mma(v, node); break;
   case OP_VIEW: verify_view(v, node); break;
+  case OP_TEXTURE: verify_texture(v, node); break;
   case OP_IF: verify_if(v, node); break;
   case OP_FOR: verify_for(v, node); break;
   case OP_PRINT:

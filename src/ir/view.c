@@ -88,7 +88,8 @@ static Node *clipped(Builder *b, Node *bound, Node *extent) {
 Node *ir_view_slice(Builder *b, Node *node, int axis, Node *first, Node *end, Node *step) {
   View view = unpack(b, node);
   Axis *cut = &view.axes[axis];
-  first = clipped(b, first, cut->extent), end = clipped(b, end, cut->extent);
+  // A slice that starts past the end is empty wherever it starts, and clipping it there would hide its alignment.
+  first = clipped(b, first, number(b, MAX_EXTENT)), end = clipped(b, end, cut->extent);
   step = fold_with(b, OP_MAX, scalar_index(b, step, "a slice's step"), 1);
   Node *length = fold_with(b, OP_MAX, fold_binary(b, OP_SUB, end, first), 0);
   advance(b, &view, cut, first);

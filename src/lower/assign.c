@@ -39,6 +39,7 @@ static void unite(Assigner *a, const Node *x, const Node *y) {
 }
 
 static int cost_of(const Node *node) {
+  if (node->op == OP_FILTER) return 0;
   if (!is_tile(node) || !(node->op == OP_IOTA || is_rearrangement(node) || op_has(node->op, ELEMENTWISE))) return 0;
   int cost = 1;
   for (int i = 0; i < node->operand_count; i++) {

@@ -104,7 +104,8 @@ static Node *spread_for(Spreader *s, const Node *node) {
     ir_parameter(s->b, body, first[i]->type)->name = node->regions[0]->parameters.items[1 + i]->name;
   }
   Node *loop = ir_for(s->b, count, first, spread_arm(s, node->regions[0], body));
-  notes(s->l, loop)->unroll = contains(node, OP_MMA); // unrolled, these take twice as long to compile for no gain
+  // Unrolled, loops of products take twice as long to compile for no gain.
+  notes(s->l, loop)->unroll = contains(node, OP_MMA) ? 1 : node->lowered->unroll;
   return loop;
 }
 

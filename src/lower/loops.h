@@ -1,4 +1,4 @@
-// Questions about a thread's loops that the passes which rearrange them share.
+// Questions about loops that the passes which rearrange them share.
 #pragma once
 
 #include "lower/lowering.h"

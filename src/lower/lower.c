@@ -13,11 +13,13 @@ static void tidy(Lowering *l) {
 
 static void (*const passes[])(Lowering *) = {
     note_facts,       // alignment goes into the ranges of extents
+    use_textures,     // where a sample asks for them
     loosen_divisions, // whose quotients are rounded to 16 bits
     split_products,   // that are too deep for shared memory
     pad_sides,        // to powers of two
     choose_order,     // of the blocks
     plan_products,    // and the number of threads
+    peel_edges,       // off loops that are busy with arithmetic
     stage_loads,      // that go straight to shared memory
     find_windows,     // for stencils
     assign_layouts,   // to every tile

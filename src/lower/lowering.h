@@ -52,6 +52,7 @@ struct Lowered {
   int cost;         // of recomputing it from scalars, or 0 if that is not worth it
   Staging staging;
   bool zero_padding; // a LOAD must give zeros past its sides, which windows and the copy engine do not
+  bool interior;     // a LOAD whose tile is known to lie wholly inside its view
   bool by_outbox;    // a STORE that the copy engine may do
   Window *window;
   Product *product;
@@ -136,11 +137,13 @@ uint32_t contiguous_position(const Lowering *l, const Node *tile);
 
 // ---- Passes on tiles
 
+void use_textures(Lowering *l);
 void loosen_divisions(Lowering *l);
 void split_products(Lowering *l);
 void pad_sides(Lowering *l);
 void choose_order(Lowering *l);
 void plan_products(Lowering *l);
+void peel_edges(Lowering *l);
 void stage_loads(Lowering *l);
 void find_windows(Lowering *l);
 void assign_layouts(Lowering *l);

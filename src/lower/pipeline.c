@@ -130,5 +130,7 @@ static void fence_copies(Node *node, void *context) {
 
 void pipeline_copies(Lowering *l) {
   ir_walk(l->kernel->body, pipeline_loop, &(Pipeliner){.l = l});
-  if (l->target.hopper) ir_walk(l->kernel->body, fence_copies, l);
+  bool has_wgmma = false;
+  EACH_NODE (node, l->kernel->body) has_wgmma |= contains(node, OP_WGMMA);
+  if (has_wgmma) ir_walk(l->kernel->body, fence_copies, l);
 }

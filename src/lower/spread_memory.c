@@ -14,6 +14,7 @@ typedef struct Walk {
   Layout layout;        // with the vector's registers first
   int box[MAX_RANK];    // zeros if it is no window
   int vector_bits, count;
+  bool interior; // the view is valid, and has all of these elements
 } Walk;
 
 typedef struct Reach {
@@ -51,7 +52,7 @@ static Reach reach_by_index(Spreader *s, const Node *access, Node *const *indice
     Node *inside = mode == PAD_VALUE
                        ? ir_binary(b, OP_LT, ir_astype(b, index, DTYPE_U64), ir_astype(b, extent, DTYPE_U64))
                        : with(b, OP_NE, extent, 0);
-    if (mode == PAD_CLAMP) index = with(b, OP_MAX, ir_binary(b, OP_MIN, index, with(b, OP_SUB, extent, 1)), 0);
+    if (mode == PAD_CLAMP) index = ir_binary(b, OP_MIN, with(b, OP_MAX, index, 0), with(b, OP_SUB, extent, 1));
     if (!wrapped && (mode == PAD_WRAP || mode == PAD_MIRROR))
       index = lowered_node(b, OP_WRAP, as_i64(b, index)->type, (int)mode, OPERANDS(index, with(b, OP_MAX, extent, 1)));
     reach.inside = ir_binary(b, OP_AND, reach.inside, inside);
@@ -96,7 +97,7 @@ static Node *bounds(Spreader *s, const Walk *w, int axis, Node **low) {
 
 static Reach reach_by_bounds(Spreader *s, const Walk *w, int vector_bits, bool wholly_inside) {
   Builder *b = s->b;
-  Reach reach = {view_offset(s, w->view), scalar_of(s, view_valid(w->view)), NULL};
+  Reach reach = {view_offset(s, w->view), w->interior ? ir_bool(b, true) : scalar_of(s, view_valid(w->view)), NULL};
   Node *steps = as_i64(b, ir_integer(b, 0));
   for (int axis = 0; axis < w->rank; axis++) {
     Node *thread = thread_coordinate(s, w, axis), *registers = register_coordinates(s, w, axis, vector_bits);
@@ -151,6 +152,7 @@ static bool has_whole_vectors(Spreader *s, const Walk *w) {
 static Node *vectors_suffice(Spreader *s, const Walk *w) {
   Builder *b = s->b;
   Node *suffice = ir_bool(b, true), *low;
+  if (w->interior) return suffice;
   if (w->access->at.pad_mode == PAD_VALUE) {
     if (has_whole_vectors(s, w)) return suffice;
     return with(b, OP_EQ, with(b, OP_AND, bounds(s, w, w->inner, &low), (1 << w->vector_bits) - 1), 0);
@@ -162,17 +164,36 @@ static Node *vectors_suffice(Spreader *s, const Walk *w) {
   return suffice;
 }
 
+static Node *move(Spreader *s, const Walk *w, bool in_vectors, Node *values, Node *mask);
+
+static bool masks_whole_rows(const Walk *w) {
+  const Node *mask = w->access->operands[1];
+  return mask->op == OP_BROADCAST &&
+         (!is_tile(mask->operands[0]) || mask->operands[0]->type.shape.sides[w->inner] == 1);
+}
+
+// Which vectors the mask wants whole. What it wants of the others is written here, an element at a time.
+static Node *mask_of_vectors(Spreader *s, const Walk *w, Node *values, Node *mask) {
+  Linear all = linear_identity(w->layout.registers.count), firsts = linear_from(&all, w->vector_bits), vector_of = {0};
+  Node *whole = pick(s, mask, &firsts, 0);
+  if (masks_whole_rows(w)) return whole;
+  for (uint32_t i = 1; i < 1U << w->vector_bits; i++) whole = ir_binary(s->b, OP_AND, whole, pick(s, mask, &firsts, i));
+  for (int bit = 0; bit < all.count; bit++) linear_push(&vector_of, 1U << bit >> w->vector_bits);
+  move(s, w, false, values, ir_binary(s->b, OP_AND, mask, ir_unary(s->b, OP_NOT, pick(s, whole, &vector_of, 0))));
+  return whole;
+}
+
 // Reads, or writes `values` where `mask` holds.
 static Node *move(Spreader *s, const Walk *w, bool in_vectors, Node *values, Node *mask) {
   Builder *b = s->b;
   const Node *access = w->access;
   int bits = in_vectors ? w->vector_bits : 0, array = w->view->at.index;
-  Reach reach = in_vectors ? reach_by_bounds(s, w, bits, access->at.pad_mode != PAD_VALUE) : reach_by_element(s, w);
+  bool wholly_inside = w->interior || access->at.pad_mode != PAD_VALUE;
+  Reach reach = in_vectors ? reach_by_bounds(s, w, bits, wholly_inside) : reach_by_element(s, w);
   Node *moved;
   if (values) {
-    Linear vectors = linear_from(&w->layout.registers, bits);
-    Node *inside = ir_binary(b, OP_AND, ir_binary(b, OP_AND, is_owner(s, &w->layout), reach.inside),
-                             reorder(s, mask, &w->layout.registers, &vectors));
+    if (bits) mask = mask_of_vectors(s, w, values, mask);
+    Node *inside = ir_binary(b, OP_AND, ir_binary(b, OP_AND, is_owner(s, &w->layout), reach.inside), mask);
     if (bits && dtype_bytes(values->type.dtype) == 2) values = packed(s, values);
     moved = lowered_node(b, OP_WRITE, (Type){0}, array, OPERANDS(reach.offsets, inside, values));
   } else {
@@ -260,16 +281,14 @@ Node *spread_load(Spreader *s, const Node *load) {
   if (load->lowered->window) return load_from_window(s, load, load->lowered->window);
   const Layout *layout = &load->lowered->layout;
   Walk w = start_walk(s, load, layout, vector_bits_in_side(s->l, load));
+  w.interior = load->lowered->interior;
   return reorder(s, move_either_way(s, &w, NULL, NULL), &w.layout.registers, &layout->registers);
 }
 
 void spread_store(Spreader *s, const Node *store) {
   const Layout *layout = &store->lowered->layout;
   const Node *mask = store->operands[1];
-  int inner = access_inner_axis(s->l, store);
-  bool masks_whole_rows = inner >= 0 && mask->op == OP_BROADCAST &&
-                          (!is_tile(mask->operands[0]) || mask->operands[0]->type.shape.sides[inner] == 1);
-  Walk w = start_walk(s, store, layout, masks_whole_rows ? vector_bits_in_side(s->l, store) : 0);
+  Walk w = start_walk(s, store, layout, vector_bits_in_side(s->l, store));
   Node *values = reorder(s, registers_in(s, store->operands[2], layout), &layout->registers, &w.layout.registers);
   move_either_way(s, &w, values, reorder(s, registers_in(s, mask, layout), &layout->registers, &w.layout.registers));
 }

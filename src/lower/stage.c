@@ -1,7 +1,7 @@
-// Chooses the loads that go straight to shared memory, ahead of their use: the operands of products, and the other
-// loads in the loops around them. On Hopper a producer fetches them through rings, if it can tell by itself what to
-// fetch; else the threads start asynchronous copies.
-#include "lower/lowering.h"
+// Chooses the loads that go straight to shared memory, ahead of their use: the operands of products, the other
+// loads in the loops around them, and those of any loop if the launch asks for stages. On Hopper a producer fetches
+// them through rings, if it can tell by itself what to fetch; else the threads start asynchronous copies.
+#include "lower/loops.h"
 
 #include <string.h>
 
@@ -83,17 +83,20 @@ static bool can_send(const Stager *s, const Node *store) {
 static void stage_node(Node *node, void *context) {
   Stager *s = context;
   Lowering *l = s->l;
-  if (node->op == OP_STORE && can_send(s, node)) notes(l, node)->by_outbox = true, l->maps_promised++;
+  if (node->op == OP_STORE && s->has_products && can_send(s, node))
+    notes(l, node)->by_outbox = true, l->maps_promised++;
   if (node->op != OP_LOAD || !is_tile(node)) return;
   const Node *loop = enclosing_loop(node);
   int element = dtype_bytes(node->type.dtype), bytes = element << position_bits(&node->type.shape);
   bool side_load = l->budget.side_loads && loop && s->around_product[loop->id];
+  bool asked =
+      l->facts.stages > 1 && !s->has_products && loop && node->region->owner == loop && runs_all_iterations(loop);
   int inner = access_inner_axis(l, node);
-  if (!(s->operand[node->id] || side_load) || inner < 0 || !pads_with_zero(node)) return;
+  if (!(s->operand[node->id] || side_load || asked) || inner < 0 || !pads_with_zero(node)) return;
   if (!is_read_only(l, node->operands[0]->at.index)) return;
 
   Lowered *decided = notes(l, node);
-  if (l->budget.rings && !decided->zero_padding && producer_can_fetch(s, node)) {
+  if (l->budget.rings && !asked && !decided->zero_padding && producer_can_fetch(s, node)) {
     decided->staging = STAGING_RING;
     decided->ring = NEW(l->arena, Ring, 1);
     *decided->ring = (Ring){.index = l->rings.count,
@@ -124,7 +127,7 @@ void stage_loads(Lowering *l) {
     memset(s.accesses, 0, sizeof s.accesses);
     ir_walk(l->kernel->body, survey_node, &s);
   } while (s.changed && s.has_products);
-  if (s.has_products) ir_walk(l->kernel->body, stage_node, &s);
+  if (s.has_products || l->facts.stages) ir_walk(l->kernel->body, stage_node, &s);
   // Without a producer, a second block on the multiprocessor is worth more than further stages.
   if (!s.rings_in_loops && !l->facts.stages) l->budget.stages = min_int(l->budget.stages, MOST_COPY_STAGES);
 }

@@ -36,6 +36,22 @@ static ArrayFacts facts_of_array(const Strided *array) {
   return facts;
 }
 
+// The limits are those that every GPU meets. Within them, an f32 coordinate also has the 8 bits of fraction that count.
+int64_t texture_rows(const Strided *array) {
+  enum { PITCH_ALIGNMENT = 32, LONGEST_PITCH = 1 << 20, LONGEST_SIDE = 65000 };
+  DType dtype = array->dtype;
+  if (array->rank < 2 || (dtype != DTYPE_U8 && dtype != DTYPE_U16 && dtype != DTYPE_F16 && dtype != DTYPE_F32))
+    return 0;
+  int last = array->rank - 1, bytes = dtype_bytes(dtype);
+  int64_t width = array->shape[last], pitch = array->strides[last - 1], rows = 1;
+  if (array->strides[last] != 1 || width < 1 || width > LONGEST_SIDE || pitch < width) return 0;
+  if (pitch > LONGEST_PITCH / bytes || pitch * bytes % PITCH_ALIGNMENT || (uintptr_t)array->data % TEXTURE_ALIGNMENT)
+    return 0;
+  for (int axis = last - 1; axis >= 0 && rows <= LONGEST_SIDE; rows *= array->shape[axis--])
+    if (array->shape[axis] > LONGEST_SIDE || (array->shape[axis] > 1 && array->strides[axis] != rows * pitch)) return 0;
+  return rows <= LONGEST_SIDE ? rows : 0;
+}
+
 typedef struct Bytes {
   uintptr_t first, end;
 } Bytes;
@@ -60,6 +76,7 @@ void facts_of_launch(const Kernel *kernel, const Grid *grid, const Arguments *ar
   const ArrayParameter *parameters = kernel->arrays.items;
   for (int i = 0; i < kernel->arrays.count; i++) {
     facts->arrays[i] = facts_of_array(arguments->arrays[i]);
+    facts->arrays[i].texturable = parameters[i].textured && texture_rows(arguments->arrays[i]);
     spans[i] = bytes_of(arguments->arrays[i]);
     for (int j = 0; j < i; j++)
       facts->overlap |= (parameters[i].written || parameters[j].written) && spans[i].first < spans[j].end &&

@@ -18,6 +18,7 @@ typedef struct ArrayFacts {
   bool aligned;       // the base and the stride of every other axis longer than 1 are multiples of 16 bytes
   bool whole_vectors; // aligned, and so is the extent of the unit axis
   bool mappable;      // aligned, and within the limits of a tensor map
+  bool texturable;    // the kernel would sample it as a texture, and it can be one
 } ArrayFacts;
 
 // Compare the first facts_bytes(kernel) bytes to tell whether two launches can share their code.
@@ -33,6 +34,10 @@ static inline size_t facts_bytes(const Kernel *kernel) {
   return offsetof(Facts, arrays) + (size_t)kernel->arrays.count * sizeof(ArrayFacts);
 }
 
+enum { TEXTURE_ALIGNMENT = 512 };
+// The height of an array as a texture, with its planes one below another; 0 if it cannot be one.
+int64_t texture_rows(const Strided *array);
+
 enum { MAX_MAP_RANK = 5, MAX_MAP_EXTENT = 1 << 30 };
 
 // How to describe an array to the copy engine: tiled, not interleaved, element strides 1, zero fill. The stride of an
@@ -46,6 +51,7 @@ typedef struct TensorMapRecipe {
 typedef enum ParameterKind {
   PARAMETER_TENSOR_MAP, // of recipe .index: 128 bytes, where all others are 8
   PARAMETER_DATA,       // of array .index
+  PARAMETER_TEXTURE,    // likewise
   PARAMETER_EXTENT,     // of array .index along .axis
   PARAMETER_STRIDE,
   PARAMETER_NUMBER,     // .index

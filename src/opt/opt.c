@@ -8,5 +8,5 @@ void opt_kernel(Kernel *kernel) {
   opt_hoist(kernel);
   opt_share(kernel);
   opt_sweep(kernel);
-  ir_note_writes(kernel);
+  ir_note_accesses(kernel);
 }

@@ -3,7 +3,7 @@
 
 #include "ir/ir.h"
 
-// Runs them all, then ir_note_writes.
+// Runs them all, then ir_note_accesses.
 void opt_kernel(Kernel *kernel);
 
 // Merges equal nodes. Equal reads merge unless a write may come between them.

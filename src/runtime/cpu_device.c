@@ -4,11 +4,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "lower/target.h"
 #include "runtime/environment.h"
 #include "runtime/messages.h"
 #include "runtime/program.h"
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { HUGE_PAGE = 2 << 20 };
 
 typedef struct CpuDevice {
   Device device;
@@ -23,7 +24,9 @@ static bool allocate(Buffer *buffer, Error *error) {
   // Faulting in a large array by small pages takes longer than most kernels do.
   size_t bytes = buffer->bytes;
   bool large = bytes >= 2 * (size_t)HUGE_PAGE;
-  if (posix_memalign((void **)&buffer->data, large ? HUGE_PAGE : CACHE_LINE, bytes)) return error_no_memory(error);
+  // Aligned as on a GPU, since these arrays stand in for a GPU's in k:compile.
+  if (posix_memalign((void **)&buffer->data, large ? HUGE_PAGE : TEXTURE_ALIGNMENT, bytes))
+    return error_no_memory(error);
   if (large) madvise(buffer->data, bytes, MADV_HUGEPAGE);
   if (!buffer->device->runtime->check || cpu_note_allocated(memory_of(buffer->device), buffer->data, bytes))
     return true;

@@ -255,6 +255,7 @@ static void close_device(Device *device) {
   CudaDevice *gpu = (CudaDevice *)device;
   const Driver *driver = gpu->driver;
   CUcontext outer = NULL;
+  cuda_drop_textures(gpu, &gpu->textures);
   if (gpu->context && cuda_enter(gpu, &outer, &device->runtime->unheard)) {
     streams_synchronize(gpu, true);
     free_spares(gpu);

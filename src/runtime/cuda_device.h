@@ -4,12 +4,17 @@
 #include "runtime/messages.h"
 #include "runtime/streams.h"
 
-enum { MOST_SPARES = 1024, LARGEST_SPARE = 16 << 10 };
+enum { MOST_SPARES = 1024, LARGEST_SPARE = 16 << 10, MOST_TEXTURES = 256 };
 
 typedef struct Spare {
   CUdeviceptr address;
   size_t bytes;
 } Spare;
+
+typedef struct Textures {
+  struct Texture *first;
+  int count;
+} Textures;
 
 typedef struct CudaDevice {
   Device device;
@@ -28,6 +33,9 @@ typedef struct CudaDevice {
   CUdeviceptr records[RECORD_KINDS];
   bool unread[RECORD_KINDS]; // a kernel that may have written there was launched since the last wait
   bool *capturing;           // while the driver captures a graph, what stands for `unread`
+
+  Textures textures;
+  Textures *graph_textures; // while the driver captures a graph, which keeps its own
 
   Stream *stream;    // where work is queued
   Stream *latest;    // where it last was
@@ -59,6 +67,13 @@ bool cuda_prepare(Device *device, const Launch *launch, Error *error);
 bool cuda_launch(Device *device, const Launch *launch, Error *error);
 // Waits for the devices that have code for the program, and unloads it.
 void cuda_unload(Program *program);
+
+// ---- cuda_texture.c
+
+// Between cuda_enter and cuda_leave. The handle stays where it is until the textures are dropped.
+CUresult cuda_texture(CudaDevice *gpu, const Strided *array, const CUtexObject **handle);
+// Waits for the device, if there are any.
+void cuda_drop_textures(CudaDevice *gpu, Textures *textures);
 
 // ---- cuda_graph.c
 

@@ -9,18 +9,20 @@ typedef struct CudaGraph {
   CudaDevice *gpu;
   CUgraphExec executable;
   bool writes[RECORD_KINDS];
+  Textures textures;
 } CudaGraph;
 
-// On a stream that nothing else knows of, in a mode that leaves the host's other threads free.
+// On a stream that nothing else knows of, in a mode that leaves the host's other threads free and lets us make
+// textures.
 static CUresult capture(CudaGraph *graph, CUstream handle, const Work *run, int count, bool *issued, Error *error) {
   CudaDevice *gpu = graph->gpu;
   const Driver *driver = gpu->driver;
-  CUresult result = driver->cuStreamBeginCapture(handle, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  CUresult result = driver->cuStreamBeginCapture(handle, CU_STREAM_CAPTURE_MODE_RELAXED);
   if (result) return result;
   Stream own = {.gpu = gpu, .handle = handle}, *current = stream_switch(&own);
-  gpu->capturing = graph->writes;
+  gpu->capturing = graph->writes, gpu->graph_textures = &graph->textures;
   for (int i = 0; *issued && i < count; i++) *issued = work_issue(&run[i], error);
-  gpu->capturing = NULL;
+  gpu->capturing = NULL, gpu->graph_textures = NULL;
   stream_switch(current);
 
   CUgraph captured = NULL;
@@ -44,6 +46,7 @@ CudaGraph *cuda_graph_new(const Work *run, int count, Error *error) {
     if (handle) gpu->driver->cuStreamDestroy(handle);
     if (cuda_leave(gpu, outer, result, "making a graph", error) && issued) return graph;
   }
+  cuda_drop_textures(gpu, &graph->textures);
   free(graph);
   return NULL;
 }
@@ -59,6 +62,8 @@ bool cuda_replay(CudaGraph *graph, Error *error) {
 }
 
 void cuda_graph_free(CudaGraph *graph) {
-  if (graph) graph->gpu->driver->cuGraphExecDestroy(graph->executable);
+  if (!graph) return;
+  graph->gpu->driver->cuGraphExecDestroy(graph->executable);
+  cuda_drop_textures(graph->gpu, &graph->textures);
   free(graph);
 }

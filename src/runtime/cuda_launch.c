@@ -1,4 +1,4 @@
-// Launches a program on a GPU. Once there is code for a launch's facts, nothing here allocates.
+// Launches a program on a GPU. Once there is code for a launch's facts, nothing allocates but a new texture.
 #include <stdlib.h>
 #include <string.h>
 
@@ -151,6 +151,12 @@ static CUresult start(const CudaCode *code, const Launch *launch) {
     CUresult result = CUDA_SUCCESS;
     switch (code->parameters[i].kind) {
     case PARAMETER_DATA: values[i] = &arrays[index]->data; break;
+    case PARAMETER_TEXTURE: {
+      const CUtexObject *texture = NULL;
+      result = cuda_texture(gpu, arrays[index], &texture);
+      values[i] = texture;
+      break;
+    }
     case PARAMETER_EXTENT: values[i] = &arrays[index]->shape[axis]; break;
     case PARAMETER_STRIDE: values[i] = &arrays[index]->strides[axis]; break;
     case PARAMETER_NUMBER: values[i] = &launch->arguments->numbers[index]; break;
@@ -220,6 +226,7 @@ bool cuda_prepare(Device *device, const Launch *launch, Error *error) {
 bool cuda_launch(Device *device, const Launch *launch, Error *error) {
   CudaDevice *gpu = (CudaDevice *)device;
   const CudaCode *code = code_for(gpu, launch, error);
+  if (gpu->textures.count > MOST_TEXTURES && !gpu->capturing) cuda_drop_textures(gpu, &gpu->textures);
   CUcontext outer;
   return code && cuda_enter(gpu, &outer, error) && cuda_leave(gpu, outer, start(code, launch), "launching", error) &&
          cuda_deliver_prints(gpu, error);

@@ -18,6 +18,23 @@ typedef struct CUfunc_st *CUfunction;
 typedef struct CUmemPoolHandle_st *CUmemoryPool;
 typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphExec_st *CUgraphExec;
+typedef unsigned long long CUtexObject;
+
+// Of the union in the middle, only pitch2D.
+typedef struct CUDA_RESOURCE_DESC {
+  int resType, padding;
+  CUdeviceptr devPtr;
+  int format;
+  unsigned numChannels;
+  size_t width, height, pitchInBytes;
+  int reserved[22];
+  unsigned flags, last_padding;
+} CUDA_RESOURCE_DESC;
+
+typedef struct CUDA_TEXTURE_DESC {
+  int addressMode[3], filterMode;
+  int unused[22];
+} CUDA_TEXTURE_DESC;
 
 typedef struct CUmemPoolProps {
   int allocType, handleTypes, locationType, locationId;
@@ -56,7 +73,7 @@ enum {
   CU_EVENT_DEFAULT = 0,
   CU_EVENT_DISABLE_TIMING = 2,
   CU_STREAM_NON_BLOCKING = 1,
-  CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+  CU_STREAM_CAPTURE_MODE_RELAXED = 2,
   CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
   CU_MEMHOSTALLOC_PORTABLE = 1,
 
@@ -64,6 +81,14 @@ enum {
   CU_MEM_LOCATION_TYPE_DEVICE = 1,
   CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4, // this and the next are uint64_t
   CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
+
+  CU_RESOURCE_TYPE_PITCH2D = 3,
+  CU_AD_FORMAT_UNSIGNED_INT8 = 0x01,
+  CU_AD_FORMAT_UNSIGNED_INT16 = 0x02,
+  CU_AD_FORMAT_HALF = 0x10,
+  CU_AD_FORMAT_FLOAT = 0x20,
+  CU_TR_ADDRESS_MODE_CLAMP = 1,
+  CU_TR_FILTER_MODE_LINEAR = 1,
 
   CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0,
   CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
@@ -133,6 +158,9 @@ enum {
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, , \
     (int *blocks, CUfunction function, int threads, size_t shared_bytes)) \
   X(cuLaunchKernelEx, , (const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra)) \
+  X(cuTexObjectCreate, , \
+    (CUtexObject *texture, const CUDA_RESOURCE_DESC *memory, const CUDA_TEXTURE_DESC *sampling, const void *view)) \
+  X(cuTexObjectDestroy, , (CUtexObject texture)) \
   X(cuTensorMapEncodeTiled, , \
     (CUtensorMap *map, int data_type, uint32_t rank, void *address, const uint64_t *extents, \
      const uint64_t *stride_bytes, const uint32_t *box, const uint32_t *element_strides, int interleave, int swizzle, \

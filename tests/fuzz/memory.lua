@@ -181,6 +181,31 @@ function Writer:stencil(dtype, shape)
   return self:convert(table.concat(terms, " + "), dtype, shape, 84)
 end
 
+-- A loop that walks through an array, with little arithmetic for each tile or much.
+function Writer:stream(dtype, shape)
+  if #shape == 0 or self.scope.loops > 0 or self.scope.mask then return nil end
+  local busy, by_element = self:chance(60), self:chance(25)
+  local sums = self:name "v"
+  self:line('local %s = gpu.zeros(%s, "i32")', sums, list(shape))
+  self.streams = true
+  self:counted_loop(12, function(counter)
+    for _ = 1, self:random(2) do
+      local sides = busy and map(shape, function(side) return self:chance(70) and side or 1 end) or shape
+      local starts, extents = self:starts(sides, by_element)
+      local axis, turns = self:random(#sides), counter.most
+      local turn = self:pick({ "%s", "%s", "%s + 1", turns + 1 .. " - %s", "%s * one" }):format(counter.name)
+      starts[axis] = by_element and ("(%s - 1) * %d + %d"):format(turn, sides[axis], self:pick { 1, 1, 2, -3 }) or turn
+      extents[axis] = turns * sides[axis]
+      local source = self:pick "f32 f32 i32 bf16 u8"
+      local view, call = self:input(source, extents), by_element and "load_at" or "load"
+      local tile = ("%s:%s(%s, %s%s)"):format(view, call, list(starts), list(sides), options(self:pad(source)))
+      self:line('%s = %s * 3 + %s:astype "i32"', sums, sums, tile)
+      if busy then self:line("for _ in gpu.unroll(1, 6) do %s = %s * 5 ~ %s >> 3 end", sums, sums, sums) end
+    end
+  end)
+  return self:convert(sums .. " % 61", dtype, shape, 61)
+end
+
 function Writer:mask(shape)
   if not self:chance(30) then return nil end
   return "mask = " .. self:value("bool", self:within(shape)).name

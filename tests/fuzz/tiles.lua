@@ -54,7 +54,7 @@ return function(seed, multiprocessors)
   local warps = w:pick { 1, 2, 3, 4, 4, 8, 8, 16, 32 }
   if w.direct then warps = w:pick { 4, 8 } end
   if w:chance(30) and warps << 10 >= 1 << w.largest then grid[#grid + 1] = "warps = " .. warps end
-  if of_products and w:chance(50) then grid[#grid + 1] = "stages = " .. w:random(5) end
+  if (of_products or w.streams) and w:chance(50) then grid[#grid + 1] = "stages = " .. w:random(5) end
   return ("%s\n%s\ngpu.kernel(function(one)\n%s\nend):launch(%s, 1)\n"):format(
     HELPERS,
     table.concat(w.head, "\n"),

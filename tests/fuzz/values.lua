@@ -356,6 +356,7 @@ local operations = {
   { 6, scan },
   { 3, centring },
   { 4, method "stencil" },
+  { 5, method "stream" },
   { 3, method "gather" },
   { 1, method "inside_array" },
   { 1, method "sample" },

@@ -38,6 +38,92 @@ support.each_device("a load", function()
   end)
 end)
 
+support.each_device("a loop over pairs", function()
+  local function distances(x, out, count, start_of, pad)
+    local own, sums = gpu.arange(32, "i32"):unsqueeze(2), gpu.zeros({ 32, 12 }, "i32")
+    for turn = 1, count do
+      sums = sums + turn * gpu.abs(x[gpu.bid(1)]:load_at(start_of(turn), 12, { pad = pad }) - own)
+    end
+    out[gpu.bid(1)]:store(1, sums:sum(2, { keep = false }))
+  end
+  local STARTS = {
+    rising = function(turn) return 12 * turn - 11 end,
+    falling = function(turn) return 49 - 8 * turn end,
+    ["from outside"] = function(turn) return 12 * turn - 15 end,
+    ["out and back"] = function(turn) return 1 + 14 * (turn - 1) * (5 - turn) end,
+  }
+
+  for name, start_of in pairs(STARTS) do
+    it("pads whichever iterations leave the array: " .. name, function()
+      local kernel, pad = gpu.kernel(distances), name == "falling" and "clamp" or 9
+      for _, length in ipairs { 4, 52, 56, 60 } do
+        local x =
+          gpu.array(grid({ 2, 64 }, function(_, j) return j * 7 % 41 end), "i32"):slice(1, 1, 1):slice(2, 1, length)
+        local function element(block, j)
+          local nearest = math.min(math.max(j, 1), length)
+          if block > 1 then return pad == "clamp" and 0 or pad end
+          return (nearest == j or pad == "clamp") and nearest * 7 % 41 or pad
+        end
+        for count = 0, 8 do
+          local out = gpu.zeros({ 2, 32 }, "i32")
+          kernel:launch(2, x, out, count, start_of, pad)
+          local function sum_of(block, own)
+            local sum = 0
+            for k = 0, 12 * count - 1 do
+              sum = sum + (k // 12 + 1) * math.abs(element(block, start_of(k // 12 + 1) + k % 12) - own)
+            end
+            return sum
+          end
+          assert.same(grid({ 2, 32 }, sum_of), out:totable())
+        end
+      end
+    end)
+  end
+end)
+
+support.each_device("a loop with stages and no products", function()
+  it("gets each tile in its turn, also ragged ones and more than fit", function()
+    local kernel = gpu.kernel(function(x, out, T)
+      local sums = gpu.zeros(T, "i32")
+      for turn = 1, gpu.cdiv(#x, T) do
+        sums = sums * 3 + x:load(turn, T)
+      end
+      out:store(1, sums)
+    end)
+    for _, case in ipairs { { 512, 2, 0 }, { 512, 4, 700 }, { 1000, 3, 7001 }, { 8192, 16, 20003 } } do
+      local T, stages, length = table.unpack(case)
+      local out = gpu.ones(T, "i32")
+      kernel:launch({ 1, stages = stages }, gpu.arange(1, length, 1, "i32"), out, T)
+      local function sum_of(i)
+        local sum = 0
+        for before = 0, length - 1, T do
+          sum = sum * 3 + (before + i <= length and before + i or 0)
+        end
+        return sum
+      end
+      assert.same(grid({ T }, sum_of), out:totable())
+    end
+  end)
+end)
+
+support.each_device("a store", function()
+  it("writes what its mask wants of whole, part and empty vectors", function()
+    local function wanted(i)
+      local key = i // 16 * 16 + i % 16 * (i // 64 % 2)
+      return key * key // 97 % 5 ~= 0
+    end
+    local kernel = gpu.kernel(function(out)
+      local i = gpu.arange(2048, "i32")
+      out:store(1, i % 100, { mask = wanted(i) })
+    end)
+    for dtype, length in pairs { u8 = 2048, f16 = 2001, f32 = 2044 } do
+      local out = gpu.full(length, 101, dtype)
+      kernel:launch(1, out)
+      assert.same(grid({ length }, function(i) return wanted(i) and i % 100 or 101 end), out:totable())
+    end
+  end)
+end)
+
 support.each_device("blocks", function()
   it("see each other's tiles under a lock", function()
     local kernel = gpu.kernel(function(lock, x)

@@ -460,6 +460,11 @@ API(cuLaunchKernelEx, , CONTEXT, (const LaunchConfig *config, Function *function
     return run_grid(what);
   });
 })
+API(cuTexObjectCreate, , CONTEXT, (u64 * texture, const void *memory, const int *sampling, const void *view), {
+  REQUIRE(NOT_SUPPORTED, !view);
+  return create_texture(texture, memory, sampling);
+})
+API(cuTexObjectDestroy, , CONTEXT, (u64 texture), { return destroy_texture(texture); })
 API(cuTensorMapEncodeTiled, , INIT,
     (void *map, int data_type, u32 rank, void *address, const uint64_t *extents, const uint64_t *strides,
      const u32 *box, const u32 *element_strides, int interleave, int swizzle, int l2_promotion, int fill),

@@ -196,6 +196,11 @@ Result encode_tensor_map(void *out, int data_type, u32 rank, void *address, cons
                          const uint64_t *strides, const u32 *box, const u32 *element_strides, int interleave,
                          int swizzle, int l2_promotion, int fill);
 
+// ---- textures.cpp
+
+Result create_texture(u64 *handle, const void *memory, const int *sampling);
+Result destroy_texture(u64 handle);
+
 // ---- matrices.cpp
 
 void matrices_begin_block();

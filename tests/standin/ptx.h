@@ -83,6 +83,7 @@ inline bool any_lane(bool x) {
   return x;
 }
 template <class T> T opaque(T x) { return x; }
+f32 filter(u64 texture, f32 y, f32 x);
 inline f32 divide_quickly(f32 x, f32 y) { return x / y; }
 f32 exp2_flush(f32 x);
 f32 minimum(f32 x, f32 y);

@@ -4,7 +4,7 @@ OUT := build/standin
 FLAGS := -std=c++17 -O2 -Wall -Wextra -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off \
   -fno-omit-frame-pointer -fno-semantic-interposition -march=native -Isrc
 HEADERS := $(wildcard tests/standin/*.h) src/emit/prelude/types.cuh tests/standin/standin.mk
-DRIVER := block copies driver matrices memory numbers report shared streams
+DRIVER := block copies driver matrices memory numbers report shared streams textures
 
 $(OUT)/launch: tests/standin/launch.c src/runtime/driver.h $(OUT)/libcuda.so.1 $(OUT)/libnvrtc.so
 	$(CC) -std=c11 -Wall -Wextra -Isrc -o $@ $< -L$(OUT) -l:libcuda.so.1 -lnvrtc

@@ -51,30 +51,36 @@ function arithmetic.mean(x, axis, options)
   return total / (op.astype(x, x.dtype).size // total.size)
 end
 
--- Exactly `a` where the fraction is 0, even beside an infinity or a NaN.
+-- Exactly `a` where the fraction is 0, even beside a NaN, and infinite where an infinity has a share.
 ---@param a Tile
 ---@param b Tile
 ---@param fraction Tile
 ---@return Tile
-local function between(a, b, fraction) return op.where(op.eq(fraction, 0), a, a + (b - a) * fraction) end
+local function between(a, b, fraction)
+  local gap = b - op.where(arithmetic.isinf(a), 0, a)
+  return op.where(op.eq(fraction, 0), a, a + gap * fraction)
+end
 
 ---@param image any An array of rank 2
 ---@param y Tile
 ---@param x Tile
----@param options {pad: number|string|nil}?
+---@param options {pad: number|string|nil, texture: boolean?}?
 ---@return Tile
 function arithmetic.sample(image, y, x, options)
   if op.kind(image) ~= "view" or image.ndim ~= 2 then
     op.fail("sample works on an array of rank 2, not on %s; index or permute it to pick a channel", image)
   end
-  local padding = { pad = op.check_options("sample", options, "pad").pad or 0 }
+  options = op.check_options("sample", options, "pad, texture")
+  local padding = { pad = options.pad or 0 }
   local top, left = op.floor(op.check_tile("sample", y, "y")), op.floor(op.check_tile("sample", x, "x"))
   local row, column = op.astype(top, "i64"), op.astype(left, "i64")
   local function across(at)
     local first, second = op.gather(image, { at, column }, padding), op.gather(image, { at, column + 1 }, padding)
     return between(first * 1.0, second * 1.0, x - left)
   end
-  return between(across(row), across(row + 1), y - top)
+  local samples = between(across(row), across(row + 1), y - top)
+  if options.texture then return op.texture(image, y, x, samples, padding) end
+  return samples
 end
 
 return arithmetic

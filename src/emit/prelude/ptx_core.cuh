@@ -49,6 +49,15 @@ INLINE u64 opaque(u64 x) {
   return x;
 }
 
+// Volatile, to stay behind the wait for earlier kernels.
+INLINE f32 filter(u64 texture, f32 y, f32 x) {
+  f32 channels[4];
+  asm volatile("tex.2d.v4.f32.f32 {%0, %1, %2, %3}, [%4, {%5, %6}];"
+               : "=f"(channels[0]), "=f"(channels[1]), "=f"(channels[2]), "=f"(channels[3])
+               : "l"(texture), "f"(x), "f"(y));
+  return channels[0];
+}
+
 INLINE f32 divide_quickly(f32 x, f32 y) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
