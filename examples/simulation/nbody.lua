@@ -1,29 +1,26 @@
 -- Bodies that all attract each other. Their state is {7, count}: a row each for x, y, z, mass and the three velocities.
 local gpu = require "gpu"
-local nbody = { tile = { 32, 32, 4, warps = 4 }, dt = 0.01, softening = 0.05 }
+local nbody = { tile = { 128, 32, warps = 16 }, dt = 0.01, softening = 0.05 }
 
 local MASS, VELOCITY = 4, 4 -- the row of masses, and the row before the velocities
 local PIXELS = 512
 
--- A block moves M bodies. It meets the others N at a time, and adds up the M x N pulls only at the end. Taking several
--- tiles of others in each trip spreads the cost of the loop.
-local advance = gpu.kernel(function(bodies, out, dt, softening, M, N, tiles)
+-- A block moves M bodies. It meets the others N at a time, and adds up the M x N pulls only at the end.
+local advance = gpu.kernel(function(bodies, out, dt, softening, M, N)
   local i = gpu.bid(1)
   local own, pull = {}, { gpu.zeros { M, N }, gpu.zeros { M, N }, gpu.zeros { M, N } }
   for row = 1, #bodies do
     own[row] = bodies[row]:load(i, M)
   end
-  for trip = 0, gpu.cdiv(bodies.shape[2], tiles * N) - 1 do
-    for tile in gpu.unroll(1, tiles) do
-      local j, offset, squared = trip * tiles + tile, {}, softening * softening
-      for axis = 1, 3 do
-        offset[axis] = bodies[axis]:load(j, N) - own[axis]:unsqueeze(2)
-        squared = squared + offset[axis] * offset[axis]
-      end
-      local strength = bodies[MASS]:load(j, N) * gpu.rsqrt(squared) ^ 3 -- past the last body, the mass reads as 0
-      for axis = 1, 3 do
-        pull[axis] = pull[axis] + offset[axis] * strength
-      end
+  for j = 1, gpu.cdiv(bodies.shape[2], N) do
+    local offset, squared = {}, softening * softening
+    for axis = 1, 3 do
+      offset[axis] = bodies[axis]:load(j, N) - own[axis]:unsqueeze(2)
+      squared = squared + offset[axis] * offset[axis]
+    end
+    local strength = bodies[MASS]:load(j, N) * gpu.rsqrt(squared) ^ 3 -- past the last body, the mass reads as 0
+    for axis = 1, 3 do
+      pull[axis] = pull[axis] + offset[axis] * strength
     end
   end
   for axis = 1, 3 do
