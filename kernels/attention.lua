@@ -91,15 +91,18 @@ end, { name = "attention_parts" })
 ---@param scale number
 local function attend_one(q, k, v, out, length, scale)
   local batch, heads, _, width = table.unpack(out.shape)
-  local sums, rows = sums_for(q), math.max(width, q.shape[4]) > 64 and 64 or 128
-  local wanted = 2 * gpu.device(q.device).multiprocessors // (batch * heads)
-  local count = math.min(wanted, k.shape[3] // SHORTEST_PART, MOST_PARTS)
-  if count <= 2 then return one_query:launch({ 1, heads, batch, warps = 8 }, q, k, v, out, length, scale, rows) end
+  local sums, widest = sums_for(q), math.max(width, q.shape[4])
+  local rows = widest <= (q.dtype:find "f16" and 128 or 64) and 128 or 64
+  local possible = k.shape[3] // SHORTEST_PART
+  local count = math.min(gpu.device(q.device).multiprocessors // (batch * heads), possible, MOST_PARTS)
+  local grid = { 1, heads, batch, warps = 8, stages = 3 }
+  if count < 2 or possible <= 2 then return one_query:launch(grid, q, k, v, out, length, scale, rows) end
+  grid[1] = count
   local parts = {}
   for n, columns in ipairs { 1, 1, width } do
     parts[n] = gpu.empty({ batch, heads, count, columns }, { dtype = sums, device = q.device })
   end
-  one_query:launch({ count, heads, batch, warps = 8 }, q, k, v, out, length, scale, rows, parts)
+  one_query:launch(grid, q, k, v, out, length, scale, rows, parts)
   join_parts:launch({ heads, batch }, parts, out)
 end
 

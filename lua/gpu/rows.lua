@@ -7,8 +7,13 @@ local operands = require "gpu.operands"
 local rows = {}
 
 local AREA, WIDEST = 4096, 16384 -- in elements: a tile of narrow rows, and a row that is held whole
-local STRETCH, STRETCH_WARPS = 2048, 4 -- a tile of a wider row
-local ELEMENTS_A_WARP, ALIGNMENT = 1024, 16
+local ELEMENTS_A_WARP, ALIGNMENT = 1024, 64
+
+-- A wider row is read twice, a stretch at a time. On a GPU each lane keeps its own summary, so threads meet once in a
+-- row; and many stages leave room for few blocks, whose rows are then still in the cache for the second reading.
+local SHORT_STRETCH = { length = 2048, lanes = 1, warps = 4 }
+local LONG_STRETCH = { length = 8192, lanes = 256, warps = 8, stages = 6 }
+local TURNS = { f16 = 8, bf16 = 8, f64 = 2, i64 = 2, u64 = 2 } -- elements in 16 bytes; the rest are written as f32
 
 -- Tiles have the shape {rows, columns}, and what sums them up {rows, 1}.
 ---@class gpu.RowFunction
@@ -37,51 +42,70 @@ local function whole_rows(how, out, x, shape, ...)
 end
 
 -- Wide rows lie end to end in arrays of rank 1. A row's first stretch starts a little early, so that all of them move
--- in aligned vectors whatever the width. Gives the tile, which of its elements are the row's own, their count, and
--- the elements before it in the array and in the row.
-local function load_stretch(how, x, width, row, step)
-  local before_row, place = (row - 1) * width, gpu.arange(STRETCH, "i32")
-  local before = before_row // ALIGNMENT * ALIGNMENT + (step - 1) * STRETCH
-  local skipped, used = math.max(before_row - before, 0), math.min(math.max(row * width - before, 0), STRETCH)
+-- in aligned vectors whatever the width. Gives the elements before that stretch in the array and before the row in it.
+local function start_of(width, row)
+  local before = math.max((row - 1) * width, 0) -- which tells a slice that it does not count from the end
+  return before // ALIGNMENT * ALIGNMENT, before % ALIGNMENT
+end
+
+-- Gives the tile, which of its elements are the row's own, and how many come before those and up to their last.
+local function load_stretch(how, length, x, width, row, step)
+  local before, early = start_of(width, row)
+  local passed, place = (step - 1) * length, gpu.arange(length, "i32")
+  local skipped, used = math.max(early - passed, 0), math.min(math.max(early + width - passed, 0), length)
   local own = place:gt(skipped) & place:le(used)
-  local tile = x:load_at(before + 1, STRETCH):astype(working_dtype(x))
-  if used - skipped < STRETCH then tile = gpu.where(own, tile, how.pad) end
-  return tile:unsqueeze(1), own, used - skipped, before, before - before_row
+  local tile = x:load_at(before + passed + 1, length):astype(working_dtype(x))
+  if used - skipped < length then tile = gpu.where(own, tile, how.pad) end
+  return tile, own, skipped, used
 end
 
-local function summarize_stretch(how, ...)
-  local tile, own, count = load_stretch(how, ...)
-  return { how.summarize(tile, own, gpu.full({ 1, 1 }, count, tile.dtype)) }
+-- The lanes take turns to get 16 bytes, as a block's threads do in a load.
+local function summarize_stretch(how, stretch, x, ...)
+  local tile, own, skipped, used = load_stretch(how, stretch.length, x, ...)
+  local lanes = stretch.lanes
+  local turn = lanes == 1 and stretch.length or TURNS[x.dtype] or 4
+  local function deal(elements)
+    local rounds = elements:reshape { stretch.length // (lanes * turn), lanes, turn }
+    return rounds:permute({ 2, 1, 3 }):reshape { lanes, stretch.length // lanes }
+  end
+  local function dealt_of(count)
+    local before_turn = (gpu.arange(lanes, "i32"):unsqueeze(2) - 1) * turn
+    return count // (lanes * turn) * turn + gpu.clamp(count % (lanes * turn) - before_turn, 0, turn)
+  end
+  return { how.summarize(deal(tile), deal(own), (dealt_of(used) - dealt_of(skipped)):astype(tile.dtype)) }
 end
 
-local function finish_stretch(how, out, x, width, row, step, ...)
-  local tile, own, count, before, columns_before = load_stretch(how, x, width, row, step)
-  tile = finish(how, tile, columns_before + 1, ...):squeeze(1)
-  if count == STRETCH then
-    out:store_at(before + 1, tile)
+local function finish_stretch(how, stretch, out, x, width, row, step, ...)
+  local before, early = start_of(width, row)
+  local tile, own, skipped = load_stretch(how, stretch.length, x, width, row, step)
+  tile = finish(how, tile:unsqueeze(1), (step - 1) * stretch.length - early + 1, ...):squeeze(1)
+  out = out:slice(1, before + 1, row * width)
+  if skipped == 0 then
+    out:store(step, tile)
   else
-    out:store_at(before + 1, tile, { mask = own })
+    out:store(step, tile, { mask = own })
   end
 end
 
 -- The second reading runs backwards, and so starts with what is most likely still in the cache.
-local function wide_rows(how, out, x, width, steps, ...)
+local function wide_rows(how, stretch, out, x, width, steps, ...)
   local summary = {}
   for k, identity in ipairs(how.identities) do
-    summary[k] = gpu.full({ 1, 1 }, identity, working_dtype(x))
+    summary[k] = gpu.full({ stretch.lanes, 1 }, identity, working_dtype(x))
   end
   for step = 1, steps do
-    local own = summarize_stretch(how, x, width, gpu.bid(1), step)
+    local own = summarize_stretch(how, stretch, x, width, gpu.bid(1), step)
     summary = { how.merge(table.unpack(table.move(summary, 1, #own, #own + 1, own))) }
   end
+  if stretch.lanes > 1 then summary = { gpu.reduce(summary, 1, how.merge, how.identities) } end
   for step = steps, 1, -1 do
-    finish_stretch(how, out, x, width, gpu.bid(1), step, summary, ...)
+    finish_stretch(how, stretch, out, x, width, gpu.bid(1), step, summary, ...)
   end
 end
 
 -- For rows too few to occupy the device, these two take a stretch each, with a reduction between them.
 local function summarize_parts(how, parts, x, width)
-  for k, value in ipairs(summarize_stretch(how, x, width, gpu.bid(1), gpu.bid(2))) do
+  for k, value in ipairs(summarize_stretch(how, SHORT_STRETCH, x, width, gpu.bid(1), gpu.bid(2))) do
     parts[k]:store({ gpu.bid(1), gpu.bid(2) }, value)
   end
 end
@@ -91,7 +115,7 @@ local function finish_parts(how, out, x, width, summaries, ...)
   for k, array in ipairs(summaries) do
     summary[k] = array:load({ gpu.bid(1), 1 }, { 1, 1 })
   end
-  finish_stretch(how, out, x, width, gpu.bid(1), gpu.bid(2), summary, ...)
+  finish_stretch(how, SHORT_STRETCH, out, x, width, gpu.bid(1), gpu.bid(2), summary, ...)
 end
 
 ---@param how gpu.RowFunction
@@ -109,12 +133,15 @@ local function launch(how, kernels, out, x, ...)
     local grid = { gpu.cdiv(count, shape[1]), warps = shape[1] * side // ELEMENTS_A_WARP }
     return kernels.whole:launch(grid, how, out, x, shape, ...)
   end
-  local steps = gpu.cdiv(width + (width % ALIGNMENT > 0 and ALIGNMENT or 0), STRETCH)
+  local span = width + (width % ALIGNMENT > 0 and ALIGNMENT or 0)
+  local steps = gpu.cdiv(span, SHORT_STRETCH.length)
   out, x = out:reshape(out.size), core.regroup(x, x.size)
   if steps <= 64 or count >= 256 then
-    return kernels.wide:launch({ count, warps = STRETCH_WARPS }, how, out, x, width, steps, ...)
+    local stretch = x.device == "cpu" and SHORT_STRETCH or LONG_STRETCH
+    local grid = { count, warps = stretch.warps, stages = stretch.stages }
+    return kernels.wide:launch(grid, how, stretch, out, x, width, gpu.cdiv(span, stretch.length), ...)
   end
-  local grid, parts = { count, steps, warps = STRETCH_WARPS }, {}
+  local grid, parts = { count, steps, warps = SHORT_STRETCH.warps }, {}
   for k in ipairs(how.identities) do
     parts[k] = gpu.empty({ count, steps }, { dtype = working_dtype(x), device = x.device })
   end

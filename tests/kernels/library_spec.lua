@@ -198,6 +198,7 @@ support.each_device("the kernel library", function()
   it("works on rows", function()
     check_norm("layer_norm", plain.reals({ 5, 768 }, "bf16"), 1e-2)
     check_softmax(plain.reals { 2, 20001 }, 1e-5)
+    check_norm("layer_norm", plain.reals({ 3, 16411 }, "bf16"), 1e-2)
   end)
 
   it("counts", function() check_histogram(plain.reals { 20000 }, 100, -1.5, 1) end)
