@@ -4,6 +4,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+// AddressSanitizer would see only whole chunks, unless it is told what has been handed out.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GAP = 16 };
+#else
+#define ASAN_POISON_MEMORY_REGION(at, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(at, bytes)
+enum { GAP = 0 };
+#endif
+
 enum { ALIGNMENT = 16, SMALLEST_CHUNK = 16 << 10, LARGEST_CHUNK = 1 << 20 };
 
 typedef struct ArenaChunk {
@@ -62,13 +72,15 @@ static void add_chunk(Arena *arena, size_t needed) {
   arena->next = chunk->bytes;
   arena->end = chunk->bytes + bytes;
   arena->bytes += bytes;
+  ASAN_POISON_MEMORY_REGION(chunk->bytes, bytes);
 }
 
 void *arena_alloc(Arena *arena, size_t bytes) {
-  bytes = (bytes + ALIGNMENT - 1) & -(size_t)ALIGNMENT;
-  if (!arena->next || bytes > (size_t)(arena->end - arena->next)) add_chunk(arena, bytes);
+  size_t taken = (bytes + GAP + ALIGNMENT - 1) & -(size_t)ALIGNMENT;
+  if (!arena->next || taken > (size_t)(arena->end - arena->next)) add_chunk(arena, taken);
   void *memory = arena->next;
-  arena->next += bytes;
+  arena->next += taken;
+  ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
   return memset(memory, 0, bytes);
 }
 

@@ -1,6 +1,8 @@
 local shell = require "cli.shell"
 local support = require "support"
 
+local FOREIGN = "this host would start without the sanitizer's library"
+
 local function works(command) return select(3, shell.run(command)) == 0 end
 
 support.each_device("a host", function(device)
@@ -49,6 +51,7 @@ support.each_device("a host", function(device)
   end)
 
   it("in Rust computes a dot product and a convolution", function()
+    if support.sanitized then return pending(FOREIGN) end
     if not works "rustc --version" then return pending "rustc is not installed" end
     shell.output("rustc --edition 2021 -D warnings -L build examples/embed/signal.rs -o " .. path "signal")
     check(path "signal")
@@ -57,6 +60,7 @@ support.each_device("a host", function(device)
   if support.standin then return end -- which serves neither the CUDA runtime nor PyTorch
 
   it("in CUDA C++ shares device memory and a stream", function()
+    if support.sanitized then return pending(FOREIGN) end
     if not works "nvcc --version" then return pending "nvcc is not installed" end
     shell.output("nvcc -Isrc -c examples/embed/stream.cu -o " .. path "stream.o")
     if device ~= "cuda:0" then return pending "it compiles, and runs only on the first GPU" end
@@ -65,6 +69,7 @@ support.each_device("a host", function(device)
   end)
 
   it("in Python exchanges PyTorch's tensors", function()
+    if support.sanitized then return pending(FOREIGN) end
     if not works "python3 -c 'import torch; assert torch.__version__ >= (2, 9)'" then
       return pending "PyTorch 2.9 is not installed"
     end

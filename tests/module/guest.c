@@ -122,6 +122,7 @@ static void context(void) {
   gputile_close(L);
   L = NULL;
   CHECK(!d.cuCtxGetCurrent(&current) && current == own && !d.cuMemFreeAsync(memory, stream));
+  CHECK(!d.cuStreamSynchronize(stream) && !d.cuStreamDestroy(stream) && !d.cuMemPoolDestroy(pool));
 }
 
 int main(int count, char **words) {

@@ -16,17 +16,20 @@ test: build/survivor build/cache_user
 
 # ---- The specs under sanitizers. Any report fails the run, even from a process whose output a spec ignores.
 
+SANITIZE_FLAGS := -O1 -g1 -fno-omit-frame-pointer -fno-sanitize-recover=all
 SANITIZE_address := address,undefined
 SANITIZE_thread := thread
+# The specs of installing build a tree of their own, and those of the stand-in run none of gputile's code.
 SPECS_address = $(filter-out tests/install/% tests/standin/%,$(SPECS))
-SPECS_thread = $(filter tests/survival/host_spec.lua tests/cpu/boxes_spec.lua tests/arrays/%,$(SPECS))
+# Those with several states, or many blocks on the CPU. The stand-in puts TSan's hooks to a use of its own.
+SPECS_thread = $(filter %/host_spec.lua $(foreach part,arrays cpu kernels lower tile,tests/$(part)/%),$(SPECS))
 
 sanitize: sanitize-address sanitize-thread
 
 sanitize-address sanitize-thread: sanitize-%:
 	@$(call copy_tree,build/$*)
 	@cd build/$* && tests/survival/sanitized $(SANITIZE_$*) \
-	  $(MAKE) -s test CFLAGS='-O0 -g1 -fsanitize=$(SANITIZE_$*)' LDFLAGS=-fsanitize=$(SANITIZE_$*) LOOP_CFLAGS= \
+	  $(MAKE) -s test CFLAGS='$(SANITIZE_FLAGS) -fsanitize=$(SANITIZE_$*)' LDFLAGS=-fsanitize=$(SANITIZE_$*) LOOP_CFLAGS= \
 	  SPECS='$(SPECS_$*)' $(if $(filter thread,$*),CAPABILITIES=)
 
 # ---- libFuzzer, on each of READERS in turn. An input that fails is left in build/fuzz. Leaks are sought at exit alone,
