@@ -22,7 +22,9 @@ SANITIZE_thread := thread
 # The specs of installing build a tree of their own, and those of the stand-in run none of gputile's code.
 SPECS_address = $(filter-out tests/install/% tests/standin/%,$(SPECS))
 # Those with several states, or many blocks on the CPU. The stand-in puts TSan's hooks to a use of its own.
-SPECS_thread = $(filter %/host_spec.lua $(foreach part,arrays cpu kernels lower tile,tests/$(part)/%),$(SPECS))
+# processes_spec counts threads, of which TSan adds one, and starts them after a fork, which TSan does not allow.
+SPECS_thread = $(filter-out %/processes_spec.lua, \
+  $(filter %/host_spec.lua tests/arrays/% tests/cpu/% tests/kernels/%,$(SPECS)))
 
 sanitize: sanitize-address sanitize-thread
 
