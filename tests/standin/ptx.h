@@ -83,6 +83,13 @@ inline bool any_lane(bool x) {
   return x;
 }
 template <class T> T opaque(T x) { return x; }
+template <int COUNT> void store_words(void *to, const u32 (&x)[COUNT], bool enabled) {
+  struct alignas(4 * COUNT) Words {
+    u32 words[COUNT];
+  } copy;
+  for (int i = 0; i < COUNT; i++) copy.words[i] = x[i];
+  if (enabled) *(Words *)to = copy;
+}
 f32 filter(u64 texture, f32 y, f32 x);
 inline f32 divide_quickly(f32 x, f32 y) { return x / y; }
 f32 exp2_flush(f32 x);

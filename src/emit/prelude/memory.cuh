@@ -30,14 +30,20 @@ template <int COUNT, class T> INLINE void read(T *to, const T *array, i64 offset
 template <int COUNT, class From, class T> INLINE void write(const From *from, T *array, i64 offset, bool inside) {
   Vector<From, COUNT> vector;
   vector.set(from, 1);
-  if (inside) *(Vector<From, COUNT> *)(array + offset) = vector;
+  if constexpr (COUNT > 1 && sizeof vector >= 8)
+    store_words((void *)((u64)array + offset * sizeof(T)), bitcast<Vector<u32, sizeof vector / 4>>(vector).parts,
+                inside);
+  else if (inside)
+    *(Vector<From, COUNT> *)(array + offset) = vector;
 }
 template <int COUNT, class T> INLINE void read_shared(T *to, i32 offset) {
   Vector<T, COUNT> vector = *(const Vector<T, COUNT> *)(shared_memory() + offset);
   vector.get(to);
 }
 template <int COUNT, class T> INLINE void write_shared(const T *from, i32 offset, bool owner) {
-  write<COUNT>(from, shared_memory() + offset, 0, owner);
+  Vector<T, COUNT> vector;
+  vector.set(from, 1);
+  if (owner) *(Vector<T, COUNT> *)(shared_memory() + offset) = vector;
 }
 
 // The index that a padding mode reads in place of one outside 0 .. extent - 1. Seldom needed, and long.

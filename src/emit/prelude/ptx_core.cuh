@@ -49,6 +49,20 @@ INLINE u64 opaque(u64 x) {
   return x;
 }
 
+// To an array. NVRTC 13.0 often splits a plain store of 8 or 16 bytes into words.
+INLINE void store_words(void *to, const u32 (&x)[2], bool enabled) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global.v2.u32 [%0], {%2, %3}; }" ::"l"(__cvta_generic_to_global(to)),
+      "r"((u32)enabled), "r"(x[0]), "r"(x[1])
+      : "memory");
+}
+INLINE void store_words(void *to, const u32 (&x)[4], bool enabled) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global.v4.u32 [%0], {%2, %3, %4, %5}; }" ::"l"(
+                   __cvta_generic_to_global(to)),
+               "r"((u32)enabled), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
 // Volatile, to stay behind the wait for earlier kernels.
 INLINE f32 filter(u64 texture, f32 y, f32 x) {
   f32 channels[4];
