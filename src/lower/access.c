@@ -1,9 +1,16 @@
 // What the facts of a launch allow a tile's load or store: vectors, and the copy engine.
 #include "lower/lowering.h"
 
+#include "ir/fold.h"
+
 static int most_vector_bits(DType dtype) { return log2_ceil(VECTOR_BYTES / dtype_bytes(dtype)); }
 
-// Facts about extents go into their ranges, where the builder folds with them.
+static void update_range(Node *node, void *context) {
+  (void)context;
+  node->range = range_of_node(node);
+}
+
+// Facts about extents go into their ranges and those of what follows from them, where the builder folds with them.
 void note_facts(Lowering *l) {
   Builder b = {.kernel = l->kernel};
   for (int array = 0; array < l->kernel->arrays.count; array++) {
@@ -15,6 +22,7 @@ void note_facts(Lowering *l) {
       if (facts.mappable) range->high = MAX_MAP_EXTENT - 1;
     }
   }
+  ir_walk(l->kernel->body, update_range, NULL);
 }
 
 int access_inner_axis(const Lowering *l, const Node *access) {
@@ -38,9 +46,16 @@ int access_vector_bits(const Lowering *l, const Node *access, const Node *start)
   return bits;
 }
 
-bool pads_with_zero(const Node *load) {
-  const Node *pad = ir_as_constant(load->operands[1]);
-  return load->at.pad_mode == PAD_VALUE && pad && pad->at.constant.i == 0;
+bool pads_with_zero(const Node *read) {
+  const Node *pad = ir_as_constant(read->operands[read->op == OP_GATHER ? 2 : 1]);
+  return read->at.pad_mode == PAD_VALUE && pad && pad->at.constant.i == 0;
+}
+
+bool access_is_copyable(const Lowering *l, const Node *node) {
+  Run run = access_run(l, node);
+  if (run.axis < 0 || run.mask_splits || !op_has(node->op, READS)) return false;
+  return pads_with_zero(node) && is_read_only(l, node->operands[0]->at.index) &&
+         min_int(run.bits, axis_bits(&node->type.shape, run.axis)) == most_vector_bits(node->type.dtype);
 }
 
 // The view's bounds along the axis are the array's, or the tile never meets them.
@@ -74,8 +89,8 @@ bool access_is_mappable(const Lowering *l, const Node *access) {
 
 static uint32_t search_contiguous(const Lowering *l, const Node *tile, int *steps) {
   if (--*steps < 0 || !is_tile(tile)) return 0;
-  if (tile->op == OP_LOAD) {
-    int inner = access_inner_axis(l, tile);
+  if (op_has(tile->op, READS)) {
+    int inner = access_run(l, tile).axis;
     return inner < 0 ? 0 : axis_bit(&tile->type.shape, inner, 0);
   }
   if (tile->op == OP_RESHAPE || tile->op == OP_PERMUTE) {

@@ -118,7 +118,9 @@ static void anchor(Assigner *a, Class *start, const Layout *layout, bool for_pro
   }
 }
 
-static bool is_tile_access(const Node *node) { return node->op == OP_LOAD || node->op == OP_STORE; }
+static bool is_tile_access(const Lowering *l, const Node *node) {
+  return node->op == OP_LOAD || node->op == OP_STORE || access_run(l, node).axis >= 0;
+}
 
 // Suits the first of `nodes` that has a contiguous axis, with vectors that all the like ones can use. Warps keep off
 // `avoid`, and off what is reduced, if they can.
@@ -129,11 +131,11 @@ static Layout layout_for_memory(const Lowering *l, const Shape *shape, Node *con
     for (int axis = 0; axis < shape->rank; axis++)
       if (node->op == OP_REDUCE ? node->at.axis_mask >> axis & 1 : node->op == OP_SCAN && node->at.axis == axis)
         avoid |= axis_mask(shape, axis);
-    int axis = is_tile_access(node) ? access_inner_axis(l, node) : -1;
-    if (axis < 0 || (inner >= 0 && axis != inner)) continue;
-    inner = axis;
+    Run run = access_run(l, node);
+    if (run.axis < 0 || (inner >= 0 && run.axis != inner)) continue;
+    inner = run.axis;
     vector_bits = min_int(vector_bits, log2_ceil(VECTOR_BYTES / dtype_bytes(node->operands[0]->type.dtype)));
-    possible_bits = max_int(possible_bits, access_vector_bits(l, node, access_coordinates(node)[axis]));
+    possible_bits = max_int(possible_bits, run.bits);
   }
   if (inner < 0) return layout_coalesced(shape, shape->rank - 1, 0, l->thread_bits, avoid);
   vector_bits = min_int(min_int(vector_bits, possible_bits), axis_bits(shape, inner));
@@ -143,7 +145,7 @@ static Layout layout_for_memory(const Lowering *l, const Shape *shape, Node *con
 
 // Whether a warp would use only scraps of the memory sectors that it touches.
 static bool wastes_memory(const Lowering *l, const Node *access, const Class *class) {
-  int inner = access_inner_axis(l, access);
+  int inner = access_run(l, access).axis;
   if (inner < 0 || class->for_product || layout_copies(&class->layout)) return false;
   Linear lanes = class->layout.threads;
   lanes.count = LANE_BITS;
@@ -163,7 +165,7 @@ static Layout final_layout(Assigner *a, Node *node) {
   if (decided->product) return decided->product->sums;
   if (decided->window) return decided->window->layout;
   if (is_reduced(node)) return reduced_layout(node, &node->owner->lowered->layout);
-  if (is_tile_access(node) && !decided->staging && wastes_memory(a->l, node, class))
+  if (!decided->staging && wastes_memory(a->l, node, class))
     return layout_for_memory(a->l, class->shape, &node, 1, linear_span(&class->layout.registers));
   return class->layout;
 }
@@ -204,7 +206,7 @@ void assign_layouts(Lowering *l) {
       for (int i = 0; i < a.nodes.count; i++) {
         Class *class = class_of(&a, a.nodes.items[i]);
         if (class->assigned || position_bits(class->shape) != bits) continue;
-        if (with_memory && !is_tile_access(a.nodes.items[i])) continue;
+        if (with_memory && !is_tile_access(l, a.nodes.items[i])) continue;
         Layout layout = layout_for_memory(l, class->shape, class->members.items, class->members.count, 0);
         anchor(&a, class, &layout, false);
       }

@@ -115,17 +115,17 @@ static void spread_node(Spreader *s, const Node *node) {
   switch (node->op) {
   case OP_VIEW: return;
   case OP_LOAD:
+  case OP_GATHER:
     if (decided->staging)
       s->held[node->id].staged = (decided->ring ? spread_fill : spread_copy)(s, node);
     else
-      registers = spread_load(s, node);
+      registers = (node->op == OP_LOAD ? spread_load : spread_indexed)(s, node);
     break;
   case OP_STORE:
     if (!decided->by_outbox || !spread_send(s, node)) spread_store(s, node);
     break;
-  case OP_GATHER:
-  case OP_SCATTER:
-  case OP_ATOMIC: registers = spread_indexed(s, node); break;
+  case OP_SCATTER: spread_indexed(s, node); break;
+  case OP_ATOMIC: registers = spread_atomic(s, node); break;
   case OP_PRINT:
   case OP_TRAP: spread_report(s, node); break;
   case OP_TAKE: registers = spread_take(s, node); break;

@@ -109,6 +109,10 @@ static inline bool is_tile(const Node *node) { return node->op != OP_VIEW && nod
 static inline bool is_rearrangement(const Node *node) {
   return node->op == OP_BROADCAST || node->op == OP_RESHAPE || node->op == OP_PERMUTE;
 }
+static inline const Node *behind_transposes(const Node *tile) {
+  while (tile->op == OP_PERMUTE || tile->op == OP_RESHAPE) tile = tile->operands[0];
+  return tile;
+}
 // The shape that a node works on: for a store, a reduction or a scan, that of its operand.
 const Shape *work_shape(const Node *node);
 // Whether the node, or any inside it, has this operation.
@@ -125,15 +129,27 @@ static inline bool is_read_only(const Lowering *l, int array) {
 // ---- access.c: what the facts allow a LOAD or STORE
 
 void note_facts(Lowering *l);
-// The tile's axis that is contiguous in memory, or -1.
+// The view's axis that is contiguous in memory, or -1.
 int access_inner_axis(const Lowering *l, const Node *access);
 // Every 2^bits elements along that axis, counted from `start`, are one aligned vector. A NULL start is 0.
 int access_vector_bits(const Lowering *l, const Node *access, const Node *start);
-bool pads_with_zero(const Node *load);
+bool pads_with_zero(const Node *read); // a LOAD or a GATHER
+// Asynchronous copies of whole vectors can fetch it.
+bool access_is_copyable(const Lowering *l, const Node *node);
 // A tensor map of the whole array gives the same elements and bounds.
 bool access_is_mappable(const Lowering *l, const Node *access);
 // The position bit of `tile` that was contiguous in the array that it came from, or 0.
 uint32_t contiguous_position(const Lowering *l, const Node *tile);
+
+// ---- runs.c
+
+// Along the tile's `axis`, or none if that is -1, neighbours lie side by side in memory, in aligned vectors of 2^bits.
+typedef struct Run {
+  int axis, bits;
+  bool mask_splits; // a GATHER's mask may want only part of a vector
+} Run;
+// Of any node, though only accesses have any.
+Run access_run(const Lowering *l, const Node *access);
 
 // ---- Passes on tiles
 
@@ -153,6 +169,7 @@ void distribute(Lowering *l);
 Layout fragment_layout(const Node *mma, int operand);
 // From the positions of a product to those of an operand.
 Linear operand_positions(const Node *mma, int operand);
+static inline DType input_of(const Node *mma) { return mma->operands[0]->type.dtype; }
 static inline int k_axis(const Node *mma, int operand) { return mma->type.shape.rank - 1 - operand; }
 static inline int outer_axis(const Node *mma, int operand) { return mma->type.shape.rank - 2 + operand; }
 

@@ -26,7 +26,7 @@ static void find_copies(Pipeliner *p) {
   EACH_NODE (node, body) {
     bool movable = !op_has(node->op, LOWERED) ? !node->regions[0]
                    : node->op == OP_READ      ? is_read_only(p->l, node->at.index)
-                                              : node->op == OP_COPY;
+                                              : node->op == OP_COPY || node->op == OP_PICK;
     for (int i = node->op == OP_COPY; i < node->operand_count; i++) movable &= is_movable(p, node->operands[i]);
     p->movable[node->id] = movable;
     p->needed[node->id] = false;

@@ -11,7 +11,6 @@ typedef struct Planner {
   bool chained; // one product's result becomes the `a` of another
 } Planner;
 
-static DType input_of(const Node *mma) { return mma->operands[0]->type.dtype; }
 static int side_bits(const Node *mma, int operand) { return axis_bits(&mma->type.shape, outer_axis(mma, operand)); }
 static bool is_f8(DType dtype) { return dtype == DTYPE_F8E4M3 || dtype == DTYPE_F8E5M2; }
 
@@ -26,9 +25,9 @@ static Unit best_unit(const Lowering *l, const Node *mma) {
   return l->target.hopper && large && mma->type.shape.rank == 2 ? UNIT_WGMMA : UNIT_MMA_SYNC;
 }
 
-static bool is_loaded(const Node *operand) {
-  while (operand->op == OP_PERMUTE || operand->op == OP_RESHAPE) operand = operand->operands[0];
-  return operand->op == OP_LOAD;
+static bool is_loaded(const Lowering *l, const Node *operand) {
+  const Node *source = behind_transposes(operand);
+  return source->op == OP_LOAD || access_is_copyable(l, source);
 }
 
 static bool lies_across(const Lowering *l, const Node *mma, int operand) {
@@ -38,7 +37,7 @@ static bool lies_across(const Lowering *l, const Node *mma, int operand) {
 
 // wgmma reads such an operand where the copy engine left it. It transposes only 16-bit elements.
 static bool suits_wgmma(const Lowering *l, const Node *mma, int operand) {
-  return is_loaded(mma->operands[operand]) && (dtype_bytes(input_of(mma)) == 2 || !lies_across(l, mma, operand));
+  return is_loaded(l, mma->operands[operand]) && (dtype_bytes(input_of(mma)) == 2 || !lies_across(l, mma, operand));
 }
 
 static Node *product_like(Builder *b, const Node *mma, Node *x, Node *y, Node *acc) {

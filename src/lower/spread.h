@@ -85,12 +85,26 @@ Node *exchange(Spreader *s, Node *x, const Layout *from, const Layout *to);
 Node *convert_layout(Spreader *s, Node *x, const Layout *from, const Layout *to);
 Node *spread_take(Spreader *s, const Node *take);
 
+// ---- spread_memory.c and spread_indexed.c
+
+// Where a thread's vectors or elements lie in an array.
+typedef struct Reach {
+  Node *offsets, *inside;
+  Node *room; // the elements from each vector's first to the end of the inner axis
+} Reach;
+
+// With `wrapped`, the indices of a mode that repeats the array are already within it.
+Reach reach_by_index(Spreader *s, const Node *access, Node *const *indices, bool wrapped);
+// For those of the layout's registers that stand for the positions `firsts`.
+Reach reach_of_indexed(Spreader *s, const Node *access, const Layout *layout, const Linear *firsts, bool masked);
+
 // ---- The other files. Each function gives the registers of its node, in the layout of its notes.
 
 Node *spread_load(Spreader *s, const Node *load);
 void spread_store(Spreader *s, const Node *store);
-Shared spread_copy(Spreader *s, const Node *load);
+Shared spread_copy(Spreader *s, const Node *read);
 Node *spread_indexed(Spreader *s, const Node *access);
+Node *spread_atomic(Spreader *s, const Node *atomic);
 // The `count` atomic additions that are left to each thread once the block has added up its own.
 typedef struct Tally {
   int count;

@@ -17,11 +17,6 @@ typedef struct Walk {
   bool interior; // the view is valid, and has all of these elements
 } Walk;
 
-typedef struct Reach {
-  Node *offsets, *inside;
-  Node *room; // the elements from each vector's first to the end of the inner axis
-} Reach;
-
 static Node *array_stride(Spreader *s, int array, int axis) {
   bool unit = axis == s->l->facts.arrays[array].unit_axis;
   return as_i64(s->b, axis < 0 || unit ? ir_integer(s->b, axis >= 0) : ir_leaf(s->b, OP_STRIDE, array, axis));
@@ -41,8 +36,7 @@ static Node *view_offset(Spreader *s, const Node *view) {
   return offset;
 }
 
-// With `wrapped`, the indices of a mode that repeats the array are already within it.
-static Reach reach_by_index(Spreader *s, const Node *access, Node *const *indices, bool wrapped) {
+Reach reach_by_index(Spreader *s, const Node *access, Node *const *indices, bool wrapped) {
   Builder *b = s->b;
   const Node *view = access->operands[0];
   PadMode mode = access->at.pad_mode;
@@ -293,73 +287,32 @@ void spread_store(Spreader *s, const Node *store) {
   move_either_way(s, &w, values, reorder(s, registers_in(s, mask, layout), &layout->registers, &w.layout.registers));
 }
 
-// As it stands the copy is waited for at once; pipeline_copies moves it ahead.
-Shared spread_copy(Spreader *s, const Node *load) {
-  Builder *b = s->b;
-  const Shape *shape = &load->type.shape;
-  int inner = access_inner_axis(s->l, load), bytes = dtype_bytes(load->type.dtype),
-      bits = log2_ceil(VECTOR_BYTES / bytes);
-  Swizzle swizzle = swizzle_for_operand(shape, load->type.dtype, inner);
-  Shared shared = new_shared(s, &swizzle.offsets, load->type.dtype, OPERAND_ALIGNMENT);
-  Layout layout = layout_coalesced(shape, inner, bits, s->l->thread_bits, 0);
-  Walk w = start_walk(s, load, &layout, bits);
+static Reach reach_of_copy(Spreader *s, const Node *load, const Layout *layout, int bits, Node **bytes) {
+  Walk w = start_walk(s, load, layout, bits);
   Reach reach = reach_by_bounds(s, &w, bits, false);
-  Node *size = has_whole_vectors(s, &w) ? small_constant(b, VECTOR_BYTES)
-                                        : with(b, OP_MUL, with(b, OP_MIN, reach.room, 1 << bits), bytes);
-  Linear vectors = linear_from(&w.layout.registers, bits);
-  Layout offsets = {linear_compose(&shared.offsets, &vectors), linear_compose(&shared.offsets, &layout.threads)};
-  lowered_node(b, OP_COPY, (Type){0}, w.view->at.index,
+  if (!has_whole_vectors(s, &w))
+    *bytes = with(s->b, OP_MUL, with(s->b, OP_MIN, reach.room, 1 << bits), dtype_bytes(load->type.dtype));
+  return reach;
+}
+
+// As it stands the copy is waited for at once; pipeline_copies moves it ahead.
+Shared spread_copy(Spreader *s, const Node *read) {
+  Builder *b = s->b;
+  const Shape *shape = &read->type.shape;
+  int inner = access_run(s->l, read).axis, bits = log2_ceil(VECTOR_BYTES / dtype_bytes(read->type.dtype));
+  Swizzle swizzle = swizzle_for_operand(shape, read->type.dtype, inner);
+  Shared shared = new_shared(s, &swizzle.offsets, read->type.dtype, OPERAND_ALIGNMENT);
+  Layout layout = layout_coalesced(shape, inner, bits, s->l->thread_bits, 0);
+  Layout vectors = {linear_from(&layout.registers, bits), layout.threads};
+  Node *bytes = small_constant(b, VECTOR_BYTES);
+  Reach reach = read->op == OP_LOAD ? reach_of_copy(s, read, &layout, bits, &bytes)
+                                    : reach_of_indexed(s, read, &layout, &vectors.registers, true);
+  Layout offsets = {linear_compose(&shared.offsets, &vectors.registers),
+                    linear_compose(&shared.offsets, &vectors.threads)};
+  lowered_node(b, OP_COPY, (Type){0}, read->operands[0]->at.index,
                OPERANDS(shared.base, shared_offsets(s, &shared, &offsets), is_owner(s, &layout), reach.offsets,
-                        ir_select(b, reach.inside, size, ir_integer(b, 0))));
+                        ir_select(b, reach.inside, bytes, ir_integer(b, 0))));
   statement(b, OP_COPY_COMMIT, 0, NULL);
   statement(b, OP_COPY_WAIT, OPERANDS(shared.base));
   return shared;
-}
-
-static void add_tally(Spreader *s, const Node *atomic, const Tally *tally) {
-  Reach reach = reach_by_index(s, atomic, &tally->indices, false);
-  Node *inside = ir_binary(s->b, OP_AND, reach.inside, tally->enabled);
-  Attributes at = {.index = atomic->operands[0]->at.index, .atomic = ATOMIC_ADD};
-  ir_node(s->b, OP_UPDATE, tally->values->type, &at,
-          OPERANDS(repeated(s, reach.offsets, tally->count), inside, tally->values, tally->values));
-}
-
-Node *spread_indexed(Spreader *s, const Node *access) {
-  Tally tally;
-  if (spread_tally(s, access, &tally)) {
-    add_tally(s, access, &tally);
-    return NULL;
-  }
-  Builder *b = s->b;
-  const Node *view = access->operands[0];
-  const Layout *layout = &access->lowered->layout;
-  int count = 1 << layout->registers.count, array = view->at.index;
-  Node *indices[MAX_RANK] = {0}, *values = registers_in(s, access->operands[2], layout);
-  for (int axis = 0; axis < view_rank(view); axis++)
-    indices[axis] = as_i64(b, registers_in(s, access_coordinates(access)[axis], layout));
-  Reach reach = reach_by_index(s, access, indices, false);
-  Node *offsets = repeated(s, reach.offsets, count);
-  Node *inside = ir_binary(b, OP_AND, reach.inside, registers_in(s, access->operands[1], layout));
-  Type type = register_type(view->type.dtype, count);
-  if (access->op == OP_GATHER) return lowered_node(b, OP_READ, type, array, OPERANDS(offsets, inside, values));
-  inside = ir_binary(b, OP_AND, is_owner(s, layout), inside);
-  if (access->op == OP_SCATTER) {
-    lowered_node(b, OP_WRITE, (Type){0}, array, OPERANDS(offsets, inside, values));
-    return NULL;
-  }
-
-  // An ordered atomic speaks for all of the block's accesses.
-  Node *expected = registers_in(s, access->operands[3], layout);
-  MemoryOrder order = access->at.order;
-  if (order == ORDER_RELEASE || order == ORDER_ACQ_REL) {
-    statement(b, OP_BARRIER, 0, NULL);
-    statement(b, OP_FENCE_DEVICE, 0, NULL);
-  }
-  Node *old = ir_node(b, OP_UPDATE, type, &(Attributes){.index = array, .atomic = access->at.atomic},
-                      OPERANDS(offsets, inside, values, expected));
-  if (order == ORDER_ACQUIRE || order == ORDER_ACQ_REL) {
-    statement(b, OP_FENCE_DEVICE, 0, NULL);
-    statement(b, OP_BARRIER, 0, NULL);
-  }
-  return access->uses && layout_copies(layout) ? exchange(s, old, layout, layout) : old;
 }

@@ -4,8 +4,6 @@
 
 enum { STEP_BYTES = 32 }; // of K, in one instruction of the tensor cores
 
-static DType input_of(const Node *mma) { return mma->operands[0]->type.dtype; }
-
 static Swizzle operand_swizzle(const Node *mma, int operand) {
   int inner = (mma->lowered->product->across[operand] ? outer_axis : k_axis)(mma, operand);
   return swizzle_for_operand(&mma->operands[operand]->type.shape, input_of(mma), inner);

@@ -51,15 +51,12 @@ static void survey_node(Node *node, void *context) {
   if (node->op != OP_MMA) return;
   s->has_products = true;
   for (const Node *loop = enclosing_loop(node); loop; loop = enclosing_loop(loop)) s->around_product[loop->id] = true;
-  for (int i = 0; i < 2; i++) {
-    const Node *source = node->operands[i];
-    while (source->op == OP_PERMUTE || source->op == OP_RESHAPE) source = source->operands[0];
-    s->operand[source->id] = true;
-  }
+  for (int i = 0; i < 2; i++) s->operand[behind_transposes(node->operands[i])->id] = true;
 }
 
 static bool producer_can_fetch(const Stager *s, const Node *load) {
-  if (s->has_traps || s->l->thread_bits > WARPGROUP_BITS + 1 || !access_is_mappable(s->l, load)) return false;
+  if (load->op != OP_LOAD || s->has_traps || s->l->thread_bits > WARPGROUP_BITS + 1 || !access_is_mappable(s->l, load))
+    return false;
   for (int i = 0; i < load->operand_count; i++)
     if (s->hidden[load->operands[i]->id]) return false;
   for (const Node *owner = load->region->owner; owner; owner = owner->region->owner)
@@ -85,14 +82,13 @@ static void stage_node(Node *node, void *context) {
   Lowering *l = s->l;
   if (node->op == OP_STORE && s->has_products && can_send(s, node))
     notes(l, node)->by_outbox = true, l->maps_promised++;
-  if (node->op != OP_LOAD || !is_tile(node)) return;
+  if ((node->op != OP_LOAD && node->op != OP_GATHER) || !is_tile(node)) return;
   const Node *loop = enclosing_loop(node);
-  int element = dtype_bytes(node->type.dtype), bytes = element << position_bits(&node->type.shape);
+  int bytes = dtype_bytes(node->type.dtype) << position_bits(&node->type.shape);
   bool side_load = l->budget.side_loads && loop && s->around_product[loop->id];
   bool asked =
       l->facts.stages > 1 && !s->has_products && loop && node->region->owner == loop && runs_all_iterations(loop);
-  int inner = access_inner_axis(l, node);
-  if (!(s->operand[node->id] || side_load || asked) || inner < 0 || !pads_with_zero(node)) return;
+  if (!(s->operand[node->id] || side_load || asked) || !pads_with_zero(node)) return;
   if (!is_read_only(l, node->operands[0]->at.index)) return;
 
   Lowered *decided = notes(l, node);
@@ -108,10 +104,7 @@ static void stage_node(Node *node, void *context) {
     l->plan.shared_bytes += decided->ring->stages * decided->ring->slot_bytes;
     if (loop) l->stage_bytes += decided->ring->slot_bytes;
     s->rings_in_loops |= loop != NULL;
-  } else if ((s->operand[node->id] || bytes >= SMALLEST_SIDE_COPY) &&
-             element << min_int(access_vector_bits(l, node, access_coordinates(node)[inner]),
-                                axis_bits(&node->type.shape, inner)) ==
-                 VECTOR_BYTES) {
+  } else if ((s->operand[node->id] || bytes >= SMALLEST_SIDE_COPY) && access_is_copyable(l, node)) {
     decided->staging = STAGING_COPY;
   }
   l->uses_side_loads |= decided->staging && !s->operand[node->id];

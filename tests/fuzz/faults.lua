@@ -31,9 +31,9 @@ local faults = {
   },
   {
     "every copy of an element does its atomic",
-    "lower/spread_memory.c",
-    "inside = ir_binary(b, OP_AND, is_owner(s, layout), inside);",
-    "",
+    "lower/spread_indexed.c",
+    "ir_binary(b, OP_AND, is_owner(s, layout), reach.inside);\n  Node *values",
+    "reach.inside;\n  Node *values",
   },
   {
     "a scan combines in the wrong order",

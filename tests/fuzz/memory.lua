@@ -222,8 +222,28 @@ function Writer:indices(shape)
   return indices, extents
 end
 
+-- 1, 2, ... along one axis of the shape.
+function Writer:counting(shape, axis)
+  local line = with(map(shape, function() return 1 end), axis, shape[axis])
+  return ("gpu.arange(%d, %q):reshape %s"):format(shape[axis], self:pick "i32 i64", list(line))
+end
+
+-- Index tiles that count up along one axis, from starts that may or may not suit vectors.
+function Writer:runs(shape)
+  local axis = self:chance(70) and #shape or self:random(#shape)
+  local rows = self:value("i32", with(shape, axis, 1)).name
+  local start =
+    self:pick { "0", "0", "16", "4", "1", "-16", "job * 16", "job * 2", rows .. " % 3 * 16", rows .. " % 3" }
+  local run, width = ("(%s + %s)"):format(self:counting(shape, axis), start), self:pick { 4, 16, 16, 24, 6 }
+  if self:chance(25) then
+    run = ("(%s + %s %% 4 * 16 - 1)"):format(run, rows)
+    return { ("%s // %d + 1"):format(run, width), ("%s %% %d + 1"):format(run, width) }, { 6, width }
+  end
+  return { rows .. " % 7", run }, { 5, shape[axis] + 16 }
+end
+
 function Writer:gather(dtype, shape)
-  local indices, extents = self:indices(shape)
+  local indices, extents = self[#shape > 0 and self:chance(50) and "runs" or "indices"](self, shape)
   local view, bound = self:input(dtype, extents)
   return self:let(
     ("%s:gather(%s%s)"):format(view, list(indices), options(self:pad(dtype), self:mask(shape))),
@@ -256,12 +276,8 @@ end
 function Writer:distinct_indices(shape)
   if #shape == 0 then return { (self:index(3)) }, { 3 } end
   local indices = map(shape, function(side, axis)
-    local line = ("gpu.arange(%d, %q):reshape %s"):format(
-      side,
-      self:pick "i32 i64",
-      list(with(map(shape, function() return 1 end), axis, side))
-    )
-    return self:pick { line, ("%d - %s"):format(side + 2, line), ("(%s + job) %% %d + 1"):format(line, side) }
+    local line = self:counting(shape, axis)
+    return self:pick { line, line, ("%d - %s"):format(side + 2, line), ("(%s + job) %% %d + 1"):format(line, side) }
   end)
   return indices, shape
 end

@@ -47,13 +47,16 @@ local function streamed(w, dtype, shape, k_axis)
         function(tile, axis) return ("(%s - 1) * %d + %d"):format(tile, shape[axis], w:pick { 1, 1, 17, -15, 2, 0 }) end
       )
   end
-  local text = ("%s:%s(%s, %s%s)"):format(
-    w:input(dtype, extents),
-    call,
-    list(tiles),
-    list(shape),
-    pad and ", { " .. pad .. " }" or ""
-  )
+  local view = w:input(dtype, extents)
+  local text = ("%s:%s(%s, %s%s)"):format(view, call, list(tiles), list(shape), pad and ", { " .. pad .. " }" or "")
+  if call == "load" and w:chance(10) then -- the same tile, or with its rows in another order
+    local indices = map(tiles, function(tile, axis)
+      local place = w:counting(shape, axis)
+      if axis < #shape and w:chance(60) then place = ("%s[(%s) %% 40 + 1] + %s"):format(w.numbers, place, place) end
+      return ("(%s - 1) * %d + %s"):format(tile, shape[axis], place)
+    end)
+    text = ("%s:gather(%s, { %s })"):format(view, list(indices), pad or "")
+  end
   return turn and text .. ":transpose()" or text
 end
 

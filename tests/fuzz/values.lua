@@ -357,7 +357,7 @@ local operations = {
   { 3, centring },
   { 4, method "stencil" },
   { 5, method "stream" },
-  { 3, method "gather" },
+  { 6, method "gather" },
   { 1, method "inside_array" },
   { 1, method "sample" },
   { 6, method("round_trip", true) },

@@ -37,6 +37,22 @@ local function compile(name, arch)
   return compiled[key]
 end
 
+describe("accesses to aligned memory", function()
+  it("move whole vectors, also by index and through a slice", function()
+    gpu.use "cpu"
+    local kernel = gpu.kernel(function(x, rows, stored, scattered)
+      local i, j = rows:load(gpu.bid(1), 8):unsqueeze(2), gpu.arange(128)
+      local tile = x:slice(2, 9, -1):gather({ i, j }, { pad = 0 }) * 2
+      stored:store({ gpu.bid(1), gpu.bid(2) }, tile)
+      scattered:scatter({ i, j }, tile)
+    end)
+    local x, stored, scattered = gpu.zeros { 8, 256 }, gpu.zeros { 8, 256 }, gpu.zeros { 8, 256 }
+    local ptx = kernel:compile("sm_80", x, gpu.ones(8, "i32"), stored, scattered).ptx
+    assert.matches("ld%.global%.nc%.v4", ptx)
+    assert.is_nil(ptx:find "st%.global%.[ubf]")
+  end)
+end)
+
 describe("a small product", function()
   it("gets threads enough for a large operand that is computed", function()
     gpu.use "cpu"

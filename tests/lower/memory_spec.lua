@@ -106,7 +106,59 @@ support.each_device("a loop with stages and no products", function()
   end)
 end)
 
+support.each_device("rows that are picked by a list", function()
+  local ROWS = { 3, 9, 1, 0, 6, 2 }
+  local function element(i, j) return (i * 31 + j * 7) % 23 - 11 end
+
+  it("are gathered and scattered, from any column and under any mask", function()
+    local kernel = gpu.kernel(function(x, rows, gathered, scattered, before, most)
+      local i, j = rows:load(1, 6):unsqueeze(2), gpu.arange(32) + before()
+      local tile = x:gather({ i, j }, { pad = 50, mask = most and j <= most })
+      gathered:store({ 1, 1 }, tile)
+      scattered:scatter({ i, j }, tile, { mask = most and j ~= 9 })
+    end)
+    local x, rows = gpu.array(grid({ 6, 40 }, element), "bf16"), gpu.array(ROWS, "i32")
+    for before, most in pairs { [0] = false, [16] = false, [-8] = 13, [4] = 21, [3] = false } do
+      local gathered, scattered = gpu.zeros({ 6, 32 }, "bf16"), gpu.zeros({ 6, 40 }, "bf16")
+      kernel:launch(1, x, rows, gathered, scattered, function() return before end, most or nil)
+      local function read(i, j) return i >= 1 and i <= 6 and j >= 1 and j <= (most or 40) and element(i, j) or 50 end
+      local function written(i, j)
+        return i ~= 4 and i ~= 5 and j > before and j <= before + 32 and not (most and j == 9) and read(i, j) or 0
+      end
+      assert.same(grid({ 6, 32 }, function(i, j) return read(ROWS[i], j + before) end), gathered:totable())
+      assert.same(grid({ 6, 40 }, written), scattered:totable())
+    end
+  end)
+
+  it("feed a loop of products", function()
+    local kernel = gpu.kernel(function(x, rows, w, out)
+      local i, acc = rows:load(1, 64):unsqueeze(2), gpu.zeros { 64, 32 }
+      for k = 1, gpu.cdiv(#w, 32) do
+        acc = gpu.mma(x:gather({ i, (k - 1) * 32 + gpu.arange(32) }, { pad = 0 }), w:load({ k, 1 }, { 32, 32 }), acc)
+      end
+      out:store({ 1, 1 }, acc)
+    end)
+    local out = gpu.zeros { 6, 32 }
+    local x, w = gpu.array(grid({ 6, 328 }, element), "f16"), gpu.array(grid({ 328, 32 }, element), "f16")
+    kernel:launch(1, x, gpu.array(ROWS, "i32"), w, out)
+    local function product(i, j)
+      local sum = 0
+      for k = 1, ROWS[i] >= 1 and ROWS[i] <= 6 and 328 or 0 do
+        sum = sum + element(ROWS[i], k) * element(k, j)
+      end
+      return sum
+    end
+    assert.same(grid({ 6, 32 }, product), out:totable())
+  end)
+end)
+
 support.each_device("a store", function()
+  it("puts a tile of one element into an element", function()
+    local x = gpu.arange(8)
+    gpu.kernel(function() x[2] = x:load(1, 8):sum(1) end):launch(1)
+    assert.same({ 1, 36, 3 }, x:slice(1, 1, 3):totable())
+  end)
+
   it("writes what its mask wants of whole, part and empty vectors", function()
     local function wanted(i)
       local key = i // 16 * 16 + i % 16 * (i // 64 % 2)
