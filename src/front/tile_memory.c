@@ -80,6 +80,10 @@ static Values store(const Call *call) {
   if (call->arguments.count < 3) ir_fail(b, "too few arguments: write a:%s(index, tile)", call->name);
   Node *tile = to_tile(call, argument(call, 2), "the value");
   const Shape *shape = &tile->type.shape;
+  if (!shape->rank && view_rank(view))
+    ir_fail(b, "%s: a scalar has no shape to say how much it covers; store gpu.full(shape, value)", call->name);
+  if (argument(call, 3).kind == VALUE_NODE)
+    ir_fail(b, "%s: takes one tile and got two; to keep only a call's first result, put it in parentheses", call->name);
   Table *options = to_options(call, argument(call, 3), "mask, atomic");
   to_starts(call, view, shape, false, starts);
   Node *mask = write_mask(call, options);
@@ -212,10 +216,11 @@ void tile_newindex(Eval *e, Value object, Value key, Value value) {
   Node *index = to_index(&call, key, !is_literal_zero(&call, 0)), *stored = to_tile(&call, value, "the value");
   if (index->type.shape.rank || eval_mask(e))
     scatter_to(&call, view, key, value, NULL);
-  else if (stored->type.shape.rank)
+  else if (shape_size(&stored->type.shape) > 1)
     ir_fail(call.b, "cannot put %s into one element; reduce it first, or use :store()", value_text(e, value));
   else
-    ir_store(call.b, ir_view_index(call.b, view, 0, index), NULL, stored, NULL, &(Attributes){.checked = true});
+    ir_store(call.b, ir_view_index(call.b, view, 0, index), NULL, ir_reshape(call.b, stored, &(Shape){0}), NULL,
+             &(Attributes){.checked = true});
 }
 
 const Intrinsic memory_intrinsics[] = {

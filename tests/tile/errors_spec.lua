@@ -25,6 +25,12 @@ describe("a mistake with tiles names its line and the cure:", function()
     refuses("write a:store_at(index, tile)", function() v:store_at(gpu.ones(4)) end)
   end)
 
+  it("what a store cannot take", function()
+    refuses("gpu.full(shape, value)", function() v:store(1, 0) end)
+    refuses("put it in parentheses", function() v:store(1, v:load(1, 8):sort()) end)
+    refuses("reduce it first", function() v[1] = v:load(1, 8) end)
+  end)
+
   it("shapes", function()
     refuses("gpu.zeros({3, 3})", function() return gpu.zeros(3, 3) end)
     refuses("must be from 1 to", function() return gpu.zeros { 4, 0 } end)
