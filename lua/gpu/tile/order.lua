@@ -178,6 +178,23 @@ function order.sort(x, axis, options)
   return sorted(x, op.check_axis("sort", axis or -1, x.ndim), descending)
 end
 
+-- The places of the k least keys, found one after another. One that is taken moves behind all the others.
+---@param key Tile
+---@param k integer
+---@param axis integer
+---@return Tile
+local function places_of_least(key, k, axis)
+  local position = op.broadcast(line(op.arange(key.shape[axis], "i32"), axis, key.ndim), key.shape)
+  local ranks, places = line(op.arange(k, "i32"), axis, key.ndim), op.astype(0, "i32")
+  for rank = 1, k do
+    local best = op.min(op.where(op.eq(key, op.min(key, axis)), position, LAST_INDEX), axis)
+    local taken = op.eq(position, best)
+    key, position = op.where(taken, -1, key), op.where(taken, LAST_INDEX, position)
+    places = op.where(op.eq(ranks, rank), best, places)
+  end
+  return places
+end
+
 ---@param x Tile
 ---@param k integer
 ---@param axis integer? The last by default
@@ -186,6 +203,10 @@ function order.topk(x, k, axis)
   x = rounded("topk", x)
   k, axis = op.constant(k, "topk's k"), op.check_axis("topk", axis or -1, x.ndim)
   if k < 1 or k > x.shape[axis] then op.fail("topk: k must be from 1 to %s, not %s", x.shape[axis], k) end
+  if 3 * k <= math.log(x.shape[axis], 2) ^ 2 then -- about where the two ways cost the same
+    local places = places_of_least(order.key(x, true), k, axis)
+    return op.take_along(x, places, axis), op.astype(places, "i64")
+  end
   local values, indices = sorted(x, axis, true)
   return op.slice(values, axis, 1, k), op.slice(indices, axis, 1, k)
 end
