@@ -122,22 +122,35 @@ static bool is_tile_access(const Lowering *l, const Node *node) {
   return node->op == OP_LOAD || node->op == OP_STORE || access_run(l, node).axis >= 0;
 }
 
+static bool is_scattered(const Lowering *l, const Node *node) {
+  return op_has(node->op, READS | WRITES) && !is_tile_access(l, node);
+}
+
 // Suits the first of `nodes` that has a contiguous axis, with vectors that all the like ones can use. Warps keep off
 // `avoid`, and off what is reduced, if they can.
 static Layout layout_for_memory(const Lowering *l, const Shape *shape, Node *const *nodes, int count, uint32_t avoid) {
+  enum { MOST_CHANNEL_BITS = 2 };
   int inner = -1, vector_bits = MAX_BITS, possible_bits = 0;
+  bool scattered = false, stored = false;
+  for (int i = 0; i < count; i++) scattered |= is_scattered(l, nodes[i]), stored |= op_has(nodes[i]->op, WRITES);
   for (int i = 0; i < count; i++) {
     const Node *node = nodes[i];
     for (int axis = 0; axis < shape->rank; axis++)
       if (node->op == OP_REDUCE ? node->at.axis_mask >> axis & 1 : node->op == OP_SCAN && node->at.axis == axis)
         avoid |= axis_mask(shape, axis);
     Run run = access_run(l, node);
+    // An access that has no runs does best where neighbouring lanes hold neighbours, and one with indices can do so
+    // too.
+    if (scattered && node->op != OP_LOAD && node->op != OP_STORE) continue;
     if (run.axis < 0 || (inner >= 0 && run.axis != inner)) continue;
     inner = run.axis;
     vector_bits = min_int(vector_bits, log2_ceil(VECTOR_BYTES / dtype_bytes(node->operands[0]->type.dtype)));
     possible_bits = max_int(possible_bits, run.bits);
   }
   if (inner < 0) return layout_coalesced(shape, shape->rank - 1, 0, l->thread_bits, avoid);
+  // A short axis that is reduced, such as a pixel's channels, stays within a thread even if it makes no vector.
+  if (!stored && avoid & axis_mask(shape, inner) && axis_bits(shape, inner) <= MOST_CHANNEL_BITS)
+    possible_bits = MAX_BITS;
   vector_bits = min_int(min_int(vector_bits, possible_bits), axis_bits(shape, inner));
   return layout_coalesced(shape, inner, min_int(vector_bits, position_bits(shape) - l->thread_bits), l->thread_bits,
                           avoid);
