@@ -3,6 +3,25 @@
 
 #include "lower/lowering.h"
 
+// For ir_copy. A pass keeps one for all its loops, since one for each would take memory that grows with their square.
+typedef struct NodeMap {
+  Node **copies;
+  int capacity;
+} NodeMap;
+
+static inline Node **map_for_all_nodes(Lowering *l, NodeMap *map) {
+  if (l->kernel->node_count > map->capacity)
+    map->copies = NEW(l->arena, Node *, map->capacity = 2 * l->kernel->node_count);
+  return map->copies;
+}
+
+// What stands for a value in a copy of the loop's body.
+static inline Node *stand_in(Node *value, const Node *loop, Node *const *map) {
+  return ir_is_inside(value, loop) ? map[value->id] : value;
+}
+
+static inline Node *counter_of(const Node *loop) { return loop->regions[0]->parameters.items[0]; }
+
 static inline bool runs_all_iterations(const Node *loop) {
   return ir_is_integer(loop->regions[0]->yields.items[0], true);
 }

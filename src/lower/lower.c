@@ -14,6 +14,7 @@ static void tidy(Lowering *l) {
 static void (*const passes[])(Lowering *) = {
     note_facts,       // alignment goes into the ranges of extents
     use_textures,     // where a sample asks for them
+    unroll_stencils,  // that are written as plain loops
     loosen_divisions, // whose quotients are rounded to 16 bits
     split_products,   // that are too deep for shared memory
     pad_sides,        // to powers of two

@@ -154,6 +154,7 @@ Run access_run(const Lowering *l, const Node *access);
 // ---- Passes on tiles
 
 void use_textures(Lowering *l);
+void unroll_stencils(Lowering *l);
 void loosen_divisions(Lowering *l);
 void split_products(Lowering *l);
 void pad_sides(Lowering *l);

@@ -9,11 +9,8 @@ enum { LEAST_REUSE = 16, LONGEST_CHAIN = 32, MOST_UNROLLED = 8, UNROLLED_WORK = 
 
 typedef struct Peeler {
   Lowering *l;
-  Node **map; // by id, for ir_copy
-  int capacity;
+  NodeMap map;
 } Peeler;
-
-static Node *counter_of(const Node *loop) { return loop->regions[0]->parameters.items[0]; }
 
 // Whether the value never turns back as the counter rises, so that its first and last bound all between.
 static bool is_monotonic(const Node *value, const Node *loop) {
@@ -102,10 +99,7 @@ static Node *copy_iterations(Builder *b, const Node *loop, Node *from, Node *cou
     map[parameter->id]->name = parameter->name;
   }
   EACH_NODE (node, body) ir_copy(&inner, node, map);
-  for (int i = 0; i < body->yields.count; i++) {
-    Node *value = body->yields.items[i];
-    yield(&inner, ir_is_inside(value, loop) ? map[value->id] : value);
-  }
+  for (int i = 0; i < body->yields.count; i++) yield(&inner, stand_in(body->yields.items[i], loop, map));
   return ir_for(b, count, carried, inner.region);
 }
 
@@ -116,13 +110,13 @@ static void peel_loop(Node *loop, void *context) {
   ir_walk(loop->regions[0], NULL, NULL); // an earlier loop's results may have been replaced
   Builder b = ir_before(l->kernel, loop);
   Node *interior = count_interior_iterations(&b, loop);
-  if (l->kernel->node_count > p->capacity) p->map = NEW(l->arena, Node *, p->capacity = 2 * l->kernel->node_count);
-  Node *unchecked = copy_iterations(&b, loop, ir_integer(&b, 0), interior, loop->operands + 1, p->map);
+  Node **map = map_for_all_nodes(l, &p->map);
+  Node *unchecked = copy_iterations(&b, loop, ir_integer(&b, 0), interior, loop->operands + 1, map);
   notes(l, unchecked)->unroll = times_to_unroll(l, loop);
   EACH_NODE (node, loop->regions[0])
-    if (is_steady_load(node, loop)) notes(l, p->map[node->id])->interior = true;
+    if (is_steady_load(node, loop)) notes(l, map[node->id])->interior = true;
   Node *left = with(&b, OP_MAX, ir_binary(&b, OP_SUB, loop->operands[0], interior), 0);
-  Node *rest = copy_iterations(&b, loop, interior, left, unchecked->results.items, p->map);
+  Node *rest = copy_iterations(&b, loop, interior, left, unchecked->results.items, map);
   notes(l, rest)->unroll = 1;
   for (int i = 0; i < loop->results.count; i++) ir_replace(loop->results.items[i], rest->results.items[i]);
   ir_remove(loop);

@@ -171,6 +171,16 @@ function Writer:stencil(dtype, shape)
   local starts, extents = self:starts(shape, true)
   local view, pad, terms = self:input(dtype, extents), options(self:pad(dtype)), {}
   local reach = self:pick { 1, 1, 2, 4 }
+  if self:chance(30) and not self.scope.mask then
+    local sum, loops = self:name "v", {}
+    for axis = 1, math.min(#shape, 2) do
+      loops[axis] = ("for d%d = %s do"):format(axis, self:pick { "-1, 1", "0, 1", "2, -1, -1" })
+      starts[#shape + 1 - axis] = ("%s %s d%d"):format(starts[#shape + 1 - axis], self:pick "+ + -", axis)
+    end
+    local term = ('(d1 + 2) * %s:load_at(%s, %s%s):astype "f32"'):format(view, list(starts), list(shape), pad)
+    self:line("local %s = 0.0 %s %s = %s + %s%s", sum, table.concat(loops, " "), sum, sum, term, (" end"):rep(#loops))
+    return self:convert(sum, dtype, shape, 160)
+  end
   for term = 1, self:random(2, 6) do
     local moved = map(
       starts,

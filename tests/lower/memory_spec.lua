@@ -38,6 +38,34 @@ support.each_device("a load", function()
   end)
 end)
 
+support.each_device("a stencil in plain loops", function()
+  it("weighs each neighbour, in either direction and with values that swap", function()
+    local kernel = gpu.kernel(function(x, weights, out)
+      local even, odd = 0, 1
+      for dy = 1, -1, -1 do
+        for dx = -2, 2 do
+          local tile = x:load_at({ 8 * gpu.bid(1) - 7 + dy, 1 - dx }, { 8, 32 }, { pad = 3 })
+          even, odd = odd, even + weights[dy + 2][dx + 3] * tile
+        end
+      end
+      out:store({ gpu.bid(1), 1 }, 2 * even + odd)
+    end)
+    local function pixel(i, j) return i >= 1 and i <= 13 and j >= 1 and j <= 28 and (i * 5 + j * j) % 17 or 3 end
+    local function weight(i, j) return 7 * i - j end
+    local out = gpu.zeros({ 13, 28 }, "i32")
+    kernel:launch(2, gpu.array(grid(out.shape, pixel), "i32"), gpu.array(grid({ 3, 5 }, weight), "i32"), out)
+    local function filtered(i, j)
+      local even, odd = 0, 1
+      for tap = 0, 14 do
+        local dy, dx = 1 - tap // 5, tap % 5 - 2
+        even, odd = odd, even + weight(dy + 2, dx + 3) * pixel(i + dy, j - dx)
+      end
+      return 2 * even + odd
+    end
+    assert.same(grid(out.shape, filtered), out:totable())
+  end)
+end)
+
 support.each_device("a loop over pairs", function()
   local function distances(x, out, count, start_of, pad)
     local own, sums = gpu.arange(32, "i32"):unsqueeze(2), gpu.zeros({ 32, 12 }, "i32")
