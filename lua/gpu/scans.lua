@@ -11,7 +11,9 @@ local operands = require "gpu.operands"
 
 local scans = {}
 
-local AREA, WARPS, LONGEST_GROUP, PARTS = 8192, 4, 256, 4
+local AREA, WARPS, LONGEST_GROUP = 8192, 4, 128
+local PARTS, LONGEST_PART = 4, 2048
+local LONG_LINE = 1 << 22 -- from here on, tiles twice as long pay: fewer blocks wait for each other
 
 local function scanned(how, tiles) return { gpu.scan(tiles, 2, how.combine, how.identities) } end
 
@@ -91,7 +93,7 @@ local scan = gpu.kernel(function(outs, xs, how, shape, tickets, slots)
     index = { ticket // across % down + 1, ticket // across // down + 1, ticket % across + 1 }
   end
   -- The tile is taken in parts, since scanning a small one needs fewer registers beside the elements' own.
-  local count, parts = shape[2] >= 2048 and PARTS or 1, {}
+  local count, parts = shape[2] >= LONGEST_PART and math.max(PARTS, shape[2] // LONGEST_PART) or 1, {}
   local function place(part) return { index[1], (index[2] - 1) * count + part, index[3] } end
   for part = 1, count do
     parts[part] = {}
@@ -122,7 +124,8 @@ local function scan_folded(outs, xs, how)
   for _, dtype in ipairs(how.dtypes) do
     words = words + words_in(dtype)
   end
-  local shape = lines.tile(xs[1], AREA >> math.min(words // 2, 2)) -- so that it stays in registers
+  local area = inner == 1 and xs[1].shape[2] >= LONG_LINE and 2 * AREA or AREA
+  local shape = lines.tile(xs[1], area >> math.min(words // 2, 2)) -- so that it stays in registers
   local grid = lines.grid(xs[1], shape)
   grid.warps = WARPS
   if grid[2] == 1 then return scan:launch(grid, outs, xs, how, shape, nil, nil) end
