@@ -6,6 +6,8 @@ local plans = require "gpu.kernels.matmul.plans"
 
 local cdiv = gpu.cdiv
 local PART_TILE = 1024
+local VECTOR, SECTOR = 16, 32 -- bytes
+local MANY_ROWS = 2560 -- rows of b that start inside a sector cost a quarter; from here on, a copy of b costs less
 
 -- The grid's third axis counts through the batch. With `steps`, each entry on the first axis of `c` gets the partial
 -- product of that many steps along K.
@@ -46,22 +48,22 @@ local function dtypes_of(a, b)
   return common, common == "bool" and "i32" or operands.widened[common] or common
 end
 
--- The operand itself, or a copy whose rows start on multiples of 16 bytes. With `along`, they must run along that axis.
+-- The operand, or a copy if its rows do not start on multiples of `alignment` bytes or run along the axis `along`.
 ---@param x gpu.Array
 ---@param dtype string
----@param worthwhile boolean
+---@param alignment integer?
 ---@param along integer?
 ---@return gpu.Array
-local function fit_for_speed(x, dtype, worthwhile, along)
-  local shape, strides, vector, last = x.shape, x.strides, 16 // plans.bytes(dtype), x.ndim
+local function fit_for_speed(x, dtype, alignment, along)
+  local shape, strides, bytes, last = x.shape, x.strides, plans.bytes(dtype), x.ndim
   local inner = along or strides[last - 1] == 1 and strides[last] ~= 1 and last - 1 or last
   local fit = strides[inner] == 1
   for axis = 1, last do
-    fit = fit and (axis == inner or shape[axis] == 1 or strides[axis] % vector == 0)
+    fit = fit and (axis == inner or shape[axis] == 1 or strides[axis] * bytes % (alignment or 1) == 0)
   end
-  if x.dtype == dtype and (fit or not worthwhile) then return x end
+  if x.dtype == dtype and (fit or not alignment) then return x end
   local length = shape[inner]
-  shape[last - 1], shape[last] = shape[2 * last - 1 - inner], cdiv(length, vector) * vector
+  shape[last - 1], shape[last] = shape[2 * last - 1 - inner], cdiv(length * bytes, SECTOR) * SECTOR // bytes
   local copy = gpu.empty(shape, { dtype = dtype, device = x.device }):slice(last, 1, length)
   if inner ~= last then copy = copy:transpose() end
   copy:copy(x)
@@ -78,8 +80,14 @@ local function multiply(a, b, c, dtype, sums, tf32)
   local batch = c.size // (m * n)
   local large = c.device ~= "cpu" and math.min(m, n) >= 256
   local along_k = large and plans.bytes(dtype) == 1 -- the tensor cores cannot transpose bytes
-  a = fit_for_speed(a, dtype, large, along_k and a.ndim or nil)
-  b = fit_for_speed(b, dtype, large, along_k and b.ndim - 1 or nil)
+  local half = plans.bytes(dtype) == 2
+  a = fit_for_speed(a, dtype, large and VECTOR or nil, along_k and a.ndim or nil)
+  b = fit_for_speed(
+    b,
+    dtype,
+    large and (m >= MANY_ROWS and half and SECTOR or VECTOR) or nil,
+    along_k and b.ndim - 1 or nil
+  )
   local plan = plans.choose(c.device, dtype, tf32, m, n, k, batch, b.strides[b.ndim - 1] == 1)
   if plan.first_rows then
     for _, rows in ipairs { { 1, plan.first_rows }, { plan.first_rows + 1, m } } do
