@@ -37,6 +37,18 @@ local function by_queries(kernel, config, q, ...)
   return job(kernel, config, { gpu.cdiv(q.shape[3], config[1]), q.shape[2], q.shape[1] }, q, ...)
 end
 
+---The first kernel of an example, which is run no further.
+---@param example string
+---@return gpu.Kernel
+local function kernel_of(example)
+  local path = debug.getinfo(1, "S").source:sub(2):gsub("kernels%.lua$", "../examples/" .. example .. ".lua")
+  local kernel = gpu.kernel
+  rawset(gpu, "kernel", coroutine.yield)
+  local body = coroutine.wrap(assert(loadfile(path)))()
+  rawset(gpu, "kernel", kernel)
+  return kernel(body)
+end
+
 local function gelu(x) return 0.5 * x * (1 + gpu.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x ^ 3))) end
 
 -- Bound by memory
@@ -55,13 +67,7 @@ end)
 
 function jobs.gelu(config, x, y) return job(apply, config, { gpu.cdiv(#x, config[1]) }, gelu, x, y, config[1]) end
 
-local dot = gpu.kernel(function(a, b, out, T)
-  local acc = gpu.zeros(T)
-  for i = gpu.bid(1), gpu.cdiv(#a, T), gpu.num_blocks(1) do
-    acc = acc + a:load(i, T) * b:load(i, T)
-  end
-  out:atomic_add(1, acc:sum())
-end)
+local dot = kernel_of "dot"
 
 ---The config's second number counts the blocks for each multiprocessor.
 function jobs.dot(config, a, b, out)
@@ -75,26 +81,11 @@ end)
 
 function jobs.invert(config, pixels) return job(invert, config, { gpu.cdiv(#pixels, config[1]) }, pixels, config[1]) end
 
-local softmax = gpu.kernel(function(x, y, width)
-  local row = gpu.bid(1)
-  local t = x[row]:load(1, width)
-  local e = gpu.exp(t - t:max())
-  y[row]:store(1, e / e:sum())
-end)
+local softmax = kernel_of "softmax"
 
 function jobs.softmax(config, x, y) return job(softmax, config, { #x }, x, y, x.shape[2]) end
 
-local convolve = gpu.kernel(function(image, weights, out, side, H, W)
-  local i, j = gpu.bid(1), gpu.bid(2)
-  local top, left = (i - 1) * H - side // 2, (j - 1) * W - side // 2
-  local acc = gpu.zeros { H, W }
-  for y in gpu.unroll(1, side) do
-    for x in gpu.unroll(1, side) do
-      acc = acc + weights[y][x] * image:load_at({ top + y, left + x }, { H, W })
-    end
-  end
-  out:store({ i, j }, acc)
-end)
+local convolve = kernel_of "convolve"
 
 function jobs.convolve(config, image, weights, out)
   return tiled(convolve, config, out, image, weights, out, #weights, table.unpack(config))
@@ -110,14 +101,7 @@ local function product(kernel, config, ...)
   return tiled(kernel, config, out, table.unpack(table.move(config, 1, #config, #args + 1, args)))
 end
 
-local matmul = gpu.kernel(function(a, b, c, TM, TN, TK)
-  local i, j = gpu.bid(1), gpu.bid(2)
-  local acc = gpu.zeros { TM, TN }
-  for k = 1, gpu.cdiv(a.shape[2], TK) do
-    acc = gpu.mma(a:load({ i, k }, { TM, TK }), b:load({ k, j }, { TK, TN }), acc)
-  end
-  c:store({ i, j }, acc)
-end)
+local matmul = kernel_of "matmul"
 
 function jobs.matmul(config, ...) return product(matmul, config, ...) end
 
@@ -166,23 +150,7 @@ end
 
 -- Attention. The length is a multiple of TN.
 
-local causal = gpu.kernel(function(q, k, v, out, TM, TN)
-  local i, h, b = gpu.bid(1), gpu.bid(2), gpu.bid(3)
-  local D = q.shape[4]
-  local scale = 1 / (math.sqrt(D) * math.log(2))
-  local queries = q[b][h]:load({ i, 1 }, { TM, D })
-  local rows = (i - 1) * TM + gpu.arange(TM):unsqueeze(2)
-  local top, total, acc = gpu.full({ TM, 1 }, -math.huge), gpu.zeros { TM, 1 }, gpu.zeros { TM, D }
-  for j = 1, gpu.cdiv(i * TM, TN) do
-    local s = gpu.matmul(queries, k[b][h]:load({ j, 1 }, { TN, D }):transpose())
-    if j * TN > (i - 1) * TM + 1 then s = gpu.where((j - 1) * TN + gpu.arange(TN) <= rows, s, -math.huge) end
-    local new = gpu.maximum(top, s:max(2) * scale)
-    local p, fade = gpu.exp2(s * scale - new), gpu.exp2(top - new)
-    acc = gpu.mma(p:astype(v.dtype), v[b][h]:load({ j, 1 }, { TN, D }), acc * fade)
-    top, total = new, total * fade + p:sum(2)
-  end
-  out[b][h]:store({ i, 1 }, acc / total)
-end)
+local causal = kernel_of "attention"
 
 local full = gpu.kernel(function(q, k, v, out, TM, TN)
   local i, h, b = gpu.bid(1), gpu.bid(2), gpu.bid(3)

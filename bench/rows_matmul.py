@@ -94,6 +94,13 @@ def summarise_models(lines):
     ]
 
 
+@row("awkward-3000", "hopper", 3000)
+@row("awkward-1536", "hopper", 1536)
+def awkward(contest, side):
+    """1536 fills the multiprocessors badly with any tile, and the rows of 3000 start inside a memory sector."""
+    return model(contest, side, side, side)
+
+
 @row("bias-gelu", "hopper")
 def bias_gelu(contest):
     x, w, y = operands(SIDE, SIDE, SIDE, "nt")

@@ -1,8 +1,7 @@
 -- A stencil: loads at element offsets that hang over the edge, and scalar reads.
 local gpu = require "gpu"
-local H, W = 16, 128
 
-local convolve = gpu.kernel(function(image, weights, out, side)
+local convolve = gpu.kernel(function(image, weights, out, side, H, W)
   local i, j = gpu.bid(1), gpu.bid(2)
   local top, left = (i - 1) * H - side // 2, (j - 1) * W - side // 2
   local acc = gpu.zeros { H, W }
@@ -18,8 +17,8 @@ end)
 ---@param weights gpu.Array
 ---@return number[][]
 local function run(image, weights)
-  local out = gpu.empty(image.shape)
-  convolve:launch({ gpu.cdiv(image.shape[1], H), gpu.cdiv(image.shape[2], W) }, image, weights, out, #weights)
+  local out, H, W = gpu.empty(image.shape), 16, 128
+  convolve:launch({ gpu.cdiv(image.shape[1], H), gpu.cdiv(image.shape[2], W) }, image, weights, out, #weights, H, W)
   return out:totable()
 end
 
