@@ -117,15 +117,17 @@ function plain.fails(pattern, f)
   assert.matches("^[^:]*_spec%.lua:%d+: .*" .. pattern, message)
 end
 
--- Runs the body of a `describe` on the CPU alone, where a variant costs next to nothing.
+-- Runs the body of a `describe` on the CPU, where a variant costs next to nothing, and with THOROUGH=1 on GPUs too.
 function plain.on_cpu(title, body)
   local busted = require "busted"
-  busted.describe(title, function()
-    busted.before_each(function()
-      gpu.use "cpu"
-      math.randomseed(1)
-    end)
+  local function seeded()
+    busted.before_each(function() math.randomseed(1) end)
     body()
+  end
+  if os.getenv "THOROUGH" then return require("support").each_device(title, seeded) end
+  busted.describe(title, function()
+    busted.before_each(function() gpu.use "cpu" end)
+    seeded()
   end)
 end
 

@@ -31,6 +31,12 @@ describe("under GPUTILE_CHECK", function()
     assert.same({ "ok\n", "" }, { out, err })
   end)
 
+  it("the applications are clean", function()
+    local specs = "tests/examples/gpt2_spec.lua tests/examples/photo_spec.lua tests/examples/simulation_spec.lua"
+    local output = shell.output(CHECKED .. "lua5.4 $(command -v busted) -o plainTerminal --filter 'on cpu' " .. specs)
+    assert.matches("\n[1-9]%d* successes / 0 failures / 0 errors", output)
+  end)
+
   local examples = os.getenv "THOROUGH" and shell.output "ls examples/*.lua | grep -v demo"
     or "examples/vector_add.lua examples/gelu.lua examples/invert.lua examples/convolve.lua examples/attention.lua"
   for example in examples:gmatch "%S+" do

@@ -57,3 +57,18 @@ fuzz-readers:
 	done
 
 .PHONY: sanitize sanitize-address sanitize-thread fuzz-readers
+
+# ---- The library and the examples on a GPU, under NVIDIA's compute-sanitizer. Use -j.
+
+SPECS_gpu := $(wildcard tests/arrays/*_spec.lua tests/kernels/*_spec.lua tests/examples/[gps]*_spec.lua) \
+  tests/examples/examples_spec.lua tests/lower/memory_spec.lua tests/lower/textures_spec.lua
+
+sanitize-gpu: $(foreach tool,memcheck racecheck,$(SPECS_gpu:%=compute-sanitizer/$(tool)/%))
+
+compute-sanitizer/%: all
+	@output=$$(GPUTILE_CACHE='$(CURDIR)/build/cache' compute-sanitizer --tool $(word 2,$(subst /, ,$@)) \
+	  --error-exitcode 1 --require-cuda-init no $(LUA) "$$(command -v busted)" -o plainTerminal --lazy \
+	  --filter=' on cuda:%d' tests/$(word 2,$(subst /tests/, ,$@)) 2>&1) || { echo "$$output"; exit 1; }; \
+	  echo "$* $$(echo "$$output" | grep -E 'success|SUMMARY' | xargs)"
+
+.PHONY: sanitize-gpu
