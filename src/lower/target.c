@@ -49,6 +49,8 @@ int64_t texture_rows(const Strided *array) {
     return 0;
   for (int axis = last - 1; axis >= 0 && rows <= LONGEST_SIDE; rows *= array->shape[axis--])
     if (array->shape[axis] > LONGEST_SIDE || (array->shape[axis] > 1 && array->strides[axis] != rows * pitch)) return 0;
+  // Planes of one row, end to end, can be viewed as one row that is longer than the texture's.
+  if (rows > 1 && array->shape[last - 1] == 1 && pitch == width) return 0;
   return rows <= LONGEST_SIDE ? rows : 0;
 }
 

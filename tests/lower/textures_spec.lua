@@ -85,6 +85,12 @@ support.each_device("a sample by texture", function()
     )
   end)
 
+  it("follows a row that is made of several planes", function()
+    local function joined(all) return all:permute({ 2, 1, 3 }):reshape { all.shape[2], #all * all.shape[3] } end
+    local image = image_of("f32")[1][1]:reshape { 4, 1, WIDTH // 4 }
+    check(image, joined, 1, WIDTH, function(_, x) return pixel(1, 1, x) end, "clamp")
+  end)
+
   it("works on whole arrays, and gives NaN where a coordinate is not finite", function()
     local y, x = gpu.array { 2, 0 / 0, 2, 1e30 }, gpu.array { 3, 1, math.huge, -1e30 }
     local got = image_of("f32")[1]:sample(y, x, { pad = "clamp", texture = true }):totable()
