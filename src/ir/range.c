@@ -97,11 +97,15 @@ static Span arithmetic_span(Op op, DType dtype, Span x, Span y) {
   }
 }
 
-static int arithmetic_zero_bits(Op op, const Range *x, const Range *y) {
+// These hold also for the elements with which a GPU pads a side, whose values may be out of bounds.
+static int arithmetic_zero_bits(Op op, const Node *first, const Node *second) {
+  const Range *x = &first->range, *y = &second->range;
   switch (op) {
   case OP_MUL: return x->zero_bits + y->zero_bits;
   case OP_AND: return (int)greater(x->zero_bits, y->zero_bits);
-  case OP_SHL: return y->low >= 0 ? x->zero_bits + (int)lesser(y->low, MOST_ZERO_BITS) : 0;
+  case OP_SHL:
+    if (!ir_as_constant(second) && __builtin_popcount((unsigned)shape_size(&second->type.shape)) > 1) return 0;
+    return y->low >= 0 ? x->zero_bits + (int)lesser(y->low, MOST_ZERO_BITS) : 0;
   case OP_FLOOR_DIV:
   case OP_SHR:
   case OP_NOT: return 0;
@@ -155,7 +159,7 @@ Range range_of_node(const Node *node) {
     if (!op_has(node->op, ELEMENTWISE) || dtype_is_float(operands[0]->type.dtype)) break;
     const Node *x = operands[0], *y = operands[node->operand_count - 1];
     return make_range(dtype, arithmetic_span(node->op, x->type.dtype, span_of(x), span_of(y)),
-                      arithmetic_zero_bits(node->op, &x->range, &y->range));
+                      arithmetic_zero_bits(node->op, x, y));
   }
   }
   return range_of_dtype(dtype);
