@@ -85,10 +85,10 @@ static void stage_node(Node *node, void *context) {
   if ((node->op != OP_LOAD && node->op != OP_GATHER) || !is_tile(node)) return;
   const Node *loop = enclosing_loop(node);
   int bytes = dtype_bytes(node->type.dtype) << position_bits(&node->type.shape);
-  bool side_load = l->budget.side_loads && loop && s->around_product[loop->id];
   bool asked =
       l->facts.stages > 1 && !s->has_products && loop && node->region->owner == loop && runs_all_iterations(loop);
-  if (!(s->operand[node->id] || side_load || asked) || !pads_with_zero(node)) return;
+  bool side_load = l->budget.side_loads && loop && (s->around_product[loop->id] || asked);
+  if (!(s->operand[node->id] || side_load) || !pads_with_zero(node)) return;
   if (!is_read_only(l, node->operands[0]->at.index)) return;
 
   Lowered *decided = notes(l, node);

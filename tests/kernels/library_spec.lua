@@ -218,3 +218,13 @@ support.each_device("the kernel library", function()
 
   it("convolves", function() check_conv2d(plain.small({ 17, 144, 3 }, "u8"), 3, 3, "mirror") end)
 end)
+
+describe("the kernel library, with 99 KB of shared memory", function()
+  it("does without stages that do not fit", function()
+    local source = [[
+      local keys = gpu.ones({ 1, 1, 100, 128 }, "f32")
+      print(gpu.softmax(gpu.ones({ 1, 32768 }, "f64")):sum(), gpu.attention(keys:slice(3, 1, 1), keys, keys):sum())]]
+    local command = "env -u GPUTILE_DEVICE build/gputile -e " .. support.quote(source)
+    assert.equal("1.0\t128.0\n", (support.on_standin(command, { STANDIN_CAPABILITY = "8.6" })))
+  end)
+end)

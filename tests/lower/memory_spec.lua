@@ -130,7 +130,8 @@ support.each_device("a loop with stages and no products", function()
       end
       out:store(1, sums)
     end)
-    for _, case in ipairs { { 512, 2, 0 }, { 512, 4, 700 }, { 1000, 3, 7001 }, { 8192, 16, 20003 } } do
+    local cases = { { 512, 2, 0 }, { 512, 4, 700 }, { 1000, 3, 7001 }, { 8192, 16, 20003 }, { 32768, 3, 40000 } }
+    for _, case in ipairs(cases) do
       local T, stages, length = table.unpack(case)
       local out = gpu.ones(T, "i32")
       kernel:launch({ 1, stages = stages }, gpu.arange(1, length, 1, "i32"), out, T)
