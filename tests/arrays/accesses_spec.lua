@@ -128,7 +128,7 @@ plain.on_cpu("tiles outside a kernel", function()
     local a = grid()
     local tile = a:load({ 1, 1 }, { 2, 2 })
     a:fill(0)
-    assert.equal("f32 tile {2, 2} on cpu\n[[1.0 2.0]\n [4.0 5.0]]", tostring(tile))
+    assert.equal(("f32 tile {2, 2} on %s\n[[1.0 2.0]\n [4.0 5.0]]"):format(a.device), tostring(tile))
     assert.equal(12, tile:sum())
     same({ 1, 4, 2, 5 }, tile:transpose():reshape(4))
     for _, result in ipairs {

@@ -90,7 +90,7 @@ template <int COUNT> void store_words(void *to, const u32 (&x)[COUNT], bool enab
   for (int i = 0; i < COUNT; i++) copy.words[i] = x[i];
   if (enabled) *(Words *)to = copy;
 }
-f32 filter(u64 texture, f32 y, f32 x);
+f32 filter(u64 handle, f32 y, f32 x);
 inline f32 divide_quickly(f32 x, f32 y) { return x / y; }
 f32 exp2_flush(f32 x);
 f32 minimum(f32 x, f32 y);
