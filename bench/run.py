@@ -101,7 +101,7 @@ def measure(rows, options):
                 else:
                     pending.pop(0)
                     yield message
-                    if not message[0].goal:
+                    if message[0].failures and not message[0].goal:
                         break
         except (EOFError, TimeoutError) as error:
             child.join(1)
