@@ -38,7 +38,7 @@ enum Result {
   STREAM_CAPTURE_UNSUPPORTED = 900,
 };
 
-constexpr int MAX_THREADS = 1024, MAX_WARPS = 32, MAX_BARRIERS = 96, MAX_SHARED = 227 * 1024;
+constexpr int MAX_THREADS = 1024, MAX_WARPS = 32, MAX_BARRIERS = 256, MAX_SHARED = 227 * 1024;
 constexpr int POISON = 0xff; // a NaN in every float dtype
 
 // ---- report.cpp
