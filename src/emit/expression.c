@@ -93,12 +93,19 @@ void choose_forms(Emitter *e) {
 
 // ---- Their text
 
+// ptxas 13.0 converts a choice between the bits 1 and 0 as an integer even where those are a float's, and so makes 1.0
+// of the least subnormal. It must not know such bits.
+static const char *float_from_bits(Emitter *e, DType dtype, const char *bits) {
+  return FORMAT("bitcast<%s>(Bits<%s>(%s ^ unknown_zero()))", dtype_name(dtype), dtype_name(dtype), bits);
+}
+
 static const char *literal(Emitter *e, DType dtype, Scalar value) {
   if (dtype == DTYPE_BOOL) return value.i ? "true" : "false";
   uint64_t bits = 0;
   scalar_write(dtype, value, &bits);
   const char *name = dtype_name(dtype);
   if (dtype_is_float(dtype)) {
+    if (bits == 1) return float_from_bits(e, dtype, "1");
     if (dtype_is_narrow(dtype)) return FORMAT("%s{%#" PRIx64 "}", name, bits);
     if (!isfinite(value.f)) return FORMAT("bitcast<%s>(%#" PRIx64 "%s)", name, bits, dtype == DTYPE_F32 ? "u" : "ull");
     char *digits = FORMAT("%.*g", dtype == DTYPE_F32 ? 9 : 17, value.f), *comma = strchr(digits, ',');
@@ -254,7 +261,10 @@ const char *expression(Emitter *e, const Node *node) {
     return FORMAT("narrow_pair(%s, %s, As<%s>())", x, y, dtype_name((DType)at->index));
   }
   case OP_SELECT: return call(e, FORMAT("choose<%s>", type_name(node)), node);
-  case OP_BITCAST: return call(e, FORMAT("bitcast<%s>", type_name(node)), node);
+  case OP_BITCAST:
+    if (dtype_is_float(node->type.dtype) && dtype_is_integer(operands[0]->type.dtype) && operands[0]->range.low <= 1)
+      return float_from_bits(e, node->type.dtype, operand(e, operands[0]));
+    return call(e, FORMAT("bitcast<%s>", type_name(node)), node);
   case OP_CONVERT: return conversion(e, node);
   case OP_NOT: return FORMAT("%s%s", node->type.dtype == DTYPE_BOOL ? "!" : "~", operand(e, operands[0]));
   default:

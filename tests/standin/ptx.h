@@ -82,6 +82,7 @@ inline bool any_lane(bool x) {
   for (i32 lanes = 1; lanes < 32; lanes *= 2) x = shuffle_word_xor(x, lanes) | x;
   return x;
 }
+inline u32 unknown_zero() { return 0; }
 template <class T> T opaque(T x) { return x; }
 template <int COUNT> void store_words(void *to, const u32 (&x)[COUNT], bool enabled) {
   struct alignas(4 * COUNT) Words {

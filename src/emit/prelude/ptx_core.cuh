@@ -39,6 +39,8 @@ INLINE u32 shuffle_word_xor(u32 x, i32 lanes) { return __shfl_xor_sync(~0u, x, l
 
 INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
+// Launches have one axis, and no compiler knows that.
+INLINE u32 unknown_zero() { return blockIdx.y; }
 // x, of which the optimiser then knows nothing.
 INLINE u32 opaque(u32 x) {
   asm("" : "+r"(x));
