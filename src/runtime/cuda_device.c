@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lower/layout.h"
 #include "lower/target.h"
 #include "runtime/environment.h"
 
@@ -81,6 +82,8 @@ static CUdeviceptr take_spare(CudaDevice *gpu, size_t bytes) {
 
 static CUresult take_from_pool(CudaDevice *gpu, size_t bytes, CUdeviceptr *address) {
   const Driver *driver = gpu->driver;
+  // compute-sanitizer takes an asynchronous copy of a vector's first bytes for a read of all of it.
+  bytes = (bytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
   CUresult result = gpu->pool ? CUDA_SUCCESS : make_pool(gpu);
   if (!result) result = driver->cuMemAllocFromPoolAsync(address, bytes, gpu->pool, gpu->stream->handle);
   if (result != CUDA_ERROR_OUT_OF_MEMORY || !gpu->pool) return result;

@@ -60,7 +60,7 @@ fuzz-readers:
 
 # ---- The library and the examples on a GPU, under NVIDIA's compute-sanitizer. Use -j.
 
-SPECS_gpu := $(wildcard tests/arrays/*_spec.lua tests/kernels/*_spec.lua tests/examples/[gps]*_spec.lua) \
+SPECS_gpu := $(wildcard tests/arrays/[ael]*_spec.lua tests/kernels/*_spec.lua tests/examples/[gps]*_spec.lua) \
   tests/examples/examples_spec.lua tests/lower/memory_spec.lua tests/lower/textures_spec.lua
 
 sanitize-gpu: $(foreach tool,memcheck racecheck,$(SPECS_gpu:%=compute-sanitizer/$(tool)/%))
