@@ -174,4 +174,20 @@ function elementwise.map(name, f, edges, out, ...)
   return table.unpack(all, 1, count)
 end
 
+-- An operator such as `+`. On small arrays, asking the compiler for the result's dtype is a fifth of its time.
+---@param name string
+---@param f fun(a: any, b: any): any whose result's dtype follows from those of its operands alone
+---@return fun(a: any, b: any): gpu.Array
+function elementwise.operator(name, f)
+  local kernel, dtypes = kernels[name], {}
+  return function(a, b)
+    local key = core.dtypes_key(a, b)
+    if not key then return (elementwise.map(name, f, "zeros", nil, a, b)) end
+    dtypes[key] = dtypes[key] or operands.dtypes(f, false, a, b)[1]
+    local result = core.result(dtypes[key], a, b)
+    launch_aligned(kernel, f, "zeros", 1, core.align(result, a, b))
+    return result
+  end
+end
+
 return elementwise

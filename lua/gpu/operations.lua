@@ -49,12 +49,12 @@ local OPERATORS = {
 ---@param event string
 ---@return function
 local function operator(event)
-  local map, name, f = require("gpu.elementwise").map, event:sub(3), OPERATORS[event]
+  local elementwise, name, f = require "gpu.elementwise", event:sub(3), OPERATORS[event]
   -- Lua passes the operand of a unary one twice.
   if event == "__unm" or event == "__bnot" then
-    return function(a) return map(name, f, "zeros", nil, a) end
+    return function(a) return elementwise.map(name, f, "zeros", nil, a) end
   end
-  return function(a, b) return map(name, f, "zeros", nil, a, b) end
+  return elementwise.operator(name, f)
 end
 
 ---@param name string

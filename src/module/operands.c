@@ -123,6 +123,18 @@ static int core_kind(lua_State *L) {
   return 1;
 }
 
+// core.dtypes_key(a, b): an integer that stands for the dtypes of two arrays or numbers; nil for anything else.
+static int core_dtypes_key(lua_State *L) {
+  lua_Integer key = 0;
+  for (int i = 1; i <= 2; i++) {
+    const Array *array = to_array(L, i);
+    if (!array && lua_type(L, i) != LUA_TNUMBER) return lua_pushnil(L), 1;
+    key = key << 8 | (array ? 2 + (int)array->view.dtype : lua_isinteger(L, i));
+  }
+  lua_pushinteger(L, key);
+  return 1;
+}
+
 // core.freeze(...): the arguments, with each array, which must be new, turned into a tile.
 static int core_freeze(lua_State *L) {
   for (int i = lua_gettop(L); i > 0; i--) {
@@ -156,6 +168,7 @@ const luaL_Reg operand_functions[] = {
     {"check_target", core_check_target},
     {"regroup", core_regroup},
     {"kind", core_kind},
+    {"dtypes_key", core_dtypes_key},
     {"freeze", core_freeze},
     {"check_options", core_check_options},
     {"check_axis", core_check_axis},
