@@ -94,7 +94,7 @@ local function attend_one(q, k, v, out, length, scale)
   local sums, widest = sums_for(q), math.max(width, q.shape[4])
   local rows = widest <= (q.dtype:find "f16" and 128 or 64) and 128 or 64
   local possible = k.shape[3] // SHORTEST_PART
-  local count = math.min(gpu.device(q.device).multiprocessors // (batch * heads), possible, MOST_PARTS)
+  local count = math.min(operands.devices[q.device].multiprocessors // (batch * heads), possible, MOST_PARTS)
   local grid = { 1, heads, batch, warps = 8, stages = 3 }
   if count < 2 or possible <= 2 then return one_query:launch(grid, q, k, v, out, length, scale, rows) end
   grid[1] = count
@@ -107,14 +107,14 @@ local function attend_one(q, k, v, out, length, scale)
 end
 
 ---@param q gpu.Array
----@param v gpu.Array
+---@param queries integer
+---@param width integer the greater of the keys' and the values'
 ---@return integer queries, integer keys
-local function tiles_for(q, v)
-  local hopper, half = gpu.device(q.device).arch == "sm_90a", q.dtype:find "f16"
-  local width = math.max(q.shape[4], v.shape[4])
+local function tiles_for(q, queries, width)
+  local hopper, half = operands.devices[q.device].arch == "sm_90a", q.dtype:find "f16"
   if not half then return width > 128 and 16 or 32, width > 128 and 16 or 32 end
   if width > 128 then return 64, 32 end
-  if q.shape[3] <= 64 then return 64, 64 end
+  if queries <= 64 then return 64, 64 end
   return 128, hopper and 128 or 64
 end
 
@@ -122,6 +122,8 @@ end
 ---@param k gpu.Array
 ---@param v gpu.Array
 ---@param length gpu.Array?
+---@return integer[] shape of the result
+---@return integer width of the keys
 local function check(q, k, v, length)
   local Q, K, V = q.shape, k.shape, v.shape
   local fits = #Q == 4 and #K == 4 and #V == 4 and Q[1] == K[1] and K[1] == V[1] and K[2] == V[2] and K[3] == V[3]
@@ -129,12 +131,15 @@ local function check(q, k, v, length)
     local wanted = "{batch, heads, queries, width}, {batch, heads, keys, width} and {batch, heads, keys, any width}"
     operands.fail("attention", "q, k and v have the shapes %s, %s and %s, not %s", show(Q), show(K), show(V), wanted)
   end
-  if q.dtype ~= k.dtype or k.dtype ~= v.dtype or not operands.is_float(q.dtype) then
+  local dtype = q.dtype
+  if k.dtype ~= dtype or v.dtype ~= dtype or not operands.is_float(dtype) then
     operands.fail("attention", "q, k and v must have one float dtype, not %s, %s and %s", q.dtype, k.dtype, v.dtype)
   end
   if length and (operands.array("attention", length, "length").size ~= 1 or operands.is_float(length.dtype)) then
     operands.fail("attention", "length must hold one integer, not %s of %s", show(length.shape), length.dtype)
   end
+  Q[4] = V[4]
+  return Q, K[4]
 end
 
 ---@param q gpu.Array
@@ -144,23 +149,22 @@ end
 ---@return gpu.Array
 return function(q, k, v, options)
   options = operands.options(options, "causal, scale, length, out")
-  check(
+  local shape, width = check(
     operands.array("attention", q),
     operands.array("attention", k, "k"),
     operands.array("attention", v, "v"),
     options.length
   )
-  local shape, length = q.shape, options.length and options.length:reshape(1)
+  local length = options.length and options.length:reshape(1)
   if options.scale ~= nil and type(options.scale) ~= "number" then
     operands.fail("attention", "scale must be a number, not a %s", type(options.scale))
   end
-  local scale = (options.scale or shape[4] ^ -0.5) * LOG2E
-  shape[4] = v.shape[4]
+  local scale = (options.scale or width ^ -0.5) * LOG2E
   local out = operands.strided_result("attention", options.out, shape, q.dtype, q, k, v, length)
   if out.size > 0 and shape[3] == 1 then
     attend_one(q, k, v, out, length, scale)
   elseif out.size > 0 then
-    local TM, TN = tiles_for(q, v)
+    local TM, TN = tiles_for(q, shape[3], math.max(width, shape[4]))
     local late, early = scale > 0 and scale or 1.0, scale <= 0 and scale
     local grid, causal = { cdiv(shape[3], TM), shape[2], shape[1] }, options.causal and true or false
     by_tiles:launch(grid, q, k, v, out, length, causal, late, early, TM, TN)

@@ -19,23 +19,25 @@ local cdiv, gelu, residual = gpu.cdiv, kernels.gelu, kernels.residual
 local Model = {}
 Model.__index = Model
 
--- Views the columns of x in parts, each as gpu.attention takes it: {1, heads, rows, width / heads}.
+-- Views the columns of {layers, rows, columns} in parts. A layer of one is as gpu.attention takes it: {1, heads, rows,
+-- width / heads}.
 ---@param x gpu.Array
 ---@param parts 1|3
 ---@return gpu.Array, gpu.Array, gpu.Array
 function Model:by_head(x, parts)
-  local views = x:reshape({ 1, #x, parts, self.weights.heads, -1 }):permute { 3, 1, 4, 2, 5 }
+  local views = x:reshape({ #x, 1, x.shape[2], parts, self.weights.heads, -1 }):permute { 4, 1, 2, 5, 3, 6 }
   return views[1], views[2], views[3]
 end
 
 local function linear(out, x, weights, finish)
+  local rows, columns = table.unpack(out.shape)
   local TM, TN, TK = 64, 128, 64
   if x.dtype == "f32" then -- no tensor cores
     TM, TN, TK = 32, 128, 32
-  elseif out.size >= 64 * 128 * 256 then
+  elseif rows * columns >= 64 * 128 * 256 then
     TM, TN = 128, 256
   end
-  kernels.linear:launch({ cdiv(#x, TM), cdiv(out.shape[2], TN) }, out, x, weights, finish, TM, TN, TK)
+  kernels.linear:launch({ cdiv(rows, TM), cdiv(columns, TN) }, out, x, weights, finish, TM, TN, TK)
 end
 
 local function linear_row(out, x, norm, weights, finish)
@@ -72,14 +74,13 @@ end
 function Model:prefill(n)
   local weights = self.weights
   local x, narrow, wide = self:activations(n)
-  local attended = self:by_head(narrow, 1)
+  local cache = self.cache:slice(2, 1, n)
+  local attended, q, k, v = self:by_head(narrow:unsqueeze(1), 1)[1], self:by_head(cache, 3)
   kernels.embed:launch(n, x, weights, self.ids, self.length)
   for i, layer in ipairs(weights.layers) do
-    local cache = self.cache[i]:slice(1, 1, n)
-    local q, k, v = self:by_head(cache, 3)
     kernels.layer_norm:launch({ n, warps = 2 }, narrow, x, layer.norm1)
-    linear(cache, narrow, layer.qkv)
-    gpu.attention(q, k, v, { causal = true, out = attended })
+    linear(cache[i], narrow, layer.qkv)
+    gpu.attention(q[i], k[i], v[i], { causal = true, out = attended })
     linear(x, narrow, layer.mix, residual)
     kernels.layer_norm:launch({ n, warps = 2 }, narrow, x, layer.norm2)
     linear(wide, narrow, layer.up, gelu)
@@ -93,12 +94,12 @@ function Model:step()
   local weights, length = self.weights, self.length
   local x, narrow, wide = self:activations(1)
   local qkv = gpu.empty({ 1, self.cache.shape[3] }, self.cache.dtype)
-  local q, attended = self:by_head(qkv, 3), self:by_head(narrow, 1)
+  local q, attended = self:by_head(qkv:unsqueeze(1), 3)[1], self:by_head(narrow:unsqueeze(1), 1)[1]
+  local _, k, v = self:by_head(self.cache, 3)
   kernels.embed:launch(1, x, weights, self.ids, length)
   for i, layer in ipairs(weights.layers) do
-    local _, k, v = self:by_head(self.cache[i], 3)
     linear_row(qkv, x, layer.norm1, layer.qkv, kernels.kept_in(self.cache[i], length))
-    gpu.attention(q, k, v, { length = length, out = attended })
+    gpu.attention(q, k[i], v[i], { length = length, out = attended })
     linear_row(x, narrow, nil, layer.mix, residual)
     linear_row(wide, x, layer.norm2, layer.up, gelu)
     linear_row(x, wide, nil, layer.down, residual)

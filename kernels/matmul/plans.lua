@@ -1,5 +1,6 @@
 -- Chooses the tiles of a matrix product from its shape.
 local gpu = require "gpu"
+local operands = require "gpu.operands"
 
 local plans = {}
 local cdiv = gpu.cdiv
@@ -13,14 +14,6 @@ local TILES = {
   plain = { { 128, 128, 1 }, { 64, 64, 0.6 } },
   wide = { { 64, 64, 1 } },
 }
-
----@type table<string, { arch: string?, multiprocessors: integer }>
-local devices = setmetatable({}, {
-  __index = function(devices, id)
-    devices[id] = gpu.device(id)
-    return devices[id]
-  end,
-})
 
 ---@class gpu.MatmulPlan
 ---@field rows integer
@@ -71,7 +64,7 @@ end
 ---@param b_along_k boolean whether b's memory runs along K
 ---@return gpu.MatmulPlan
 function plans.choose(id, dtype, tf32, m, n, k, batch, b_along_k)
-  local device, bytes = devices[id], plans.bytes(dtype)
+  local device, bytes = operands.devices[id], plans.bytes(dtype)
   if not device.arch then return for_cpu(m, n, k, b_along_k, device.multiprocessors) end
   local hopper, units = device.arch == "sm_90a", device.multiprocessors
   local depth = (hopper and 128 or 64) // bytes

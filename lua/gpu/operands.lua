@@ -68,6 +68,15 @@ function operands.integer(name, value, what)
   return whole --[[@as integer]]
 end
 
+-- What gpu.device gives, by id.
+---@type table<string, { arch: string?, multiprocessors: integer }>
+operands.devices = setmetatable({}, {
+  __index = function(devices, id)
+    devices[id] = gpu.device(id)
+    return devices[id]
+  end,
+})
+
 -- ---- Dtypes
 
 ---@param dtype string
