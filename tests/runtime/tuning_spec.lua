@@ -14,12 +14,14 @@ local bump = gpu.kernel(function(a, waste)
   if a[1] >= 3 then error "ran on its own output" end
   a:store(1, gpu.where(junk < 0, junk, t + 1))
 end, { name = "bump" })
-local SLOW, FAST = { waste = 20000 }, { waste = 0 }
+-- Enough to stand out on a GPU that other processes take turns at.
+local WASTE = (support.standin or gpu.devices()[1].id == "cpu") and 20000 or 1000000
+local SLOW, FAST = { waste = WASTE }, { waste = 0 }
 
 support.each_device("gpu.autotune", function(device)
   local path = shell.scratch()
   -- So that no earlier run is remembered.
-  local function unseen(...) return { { waste = 20001, path() .. math.random() }, ... } end
+  local function unseen(...) return { { waste = WASTE + 1, path() .. math.random() }, ... } end
 
   it("picks the fastest, once for each case, and leaves arrays and random numbers as after one run", function()
     local captured, used = gpu.zeros(4), {}
