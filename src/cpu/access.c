@@ -213,6 +213,17 @@ static bool run_load(const Step *step, Thread *thread) {
   return true;
 }
 
+// Leaves the tile in its array, if it lies there in whole rows.
+static bool run_lend(const Step *step, Thread *thread) {
+  const Access *access = step->plan;
+  Copy box;
+  Clipped part = clip(access, thread, &box, false);
+  bool stays = part.size == access->size && box.from[1] == access->bytes;
+  AT(Rows, access->tile.lent) = stays ? (Rows){part.array, box.from[0] / access->bytes}
+                                      : (Rows){thread->frame + step->out, access->tile.strides[0]};
+  return stays || run_load(step, thread);
+}
+
 static bool run_store(const Step *step, Thread *thread) {
   const Access *access = step->plan;
   const char *mask = thread->frame + access->mask.offset;
@@ -243,6 +254,24 @@ static void note_block_order(Planner *p, const Node *node) {
   if (axes) p->program->fastest_axis = __builtin_ctz(axes);
 }
 
+// Whether a load's one use is as the right operand of a product with few rows, before anything is written. That reads
+// each element about once, so a copy would double its work.
+static bool feeds_thin_product(const Planner *p, const Node *load) {
+  enum { MOST_ROWS = 4, FARTHEST = 16 };
+  const Shape *shape = &load->type.shape;
+  if (load->op != OP_LOAD || shape->rank != 2 || shape->sides[1] * dtype_bytes(load->type.dtype) % CACHE_LINE)
+    return false;
+  const Node *next = load->next;
+  for (int distance = 0; next && distance < FARTHEST && !next->regions[0]; next = next->next, distance++) {
+    int uses = 0;
+    for (int i = 0; i < next->operand_count; i++) uses += next->operands[i] == load;
+    if (!uses && !op_has(next->op, WRITES)) continue;
+    return next->op == OP_MMA && uses == 1 && next->operands[1] == load && next->type.dtype == load->type.dtype &&
+           next->type.shape.sides[0] <= MOST_ROWS && p->lives[load->id].last_use == p->lives[next->id].start;
+  }
+  return false;
+}
+
 void plan_access(Planner *p, const Node *node) {
   Op op = node->op;
   const Node *view = node->operands[0];
@@ -269,7 +298,11 @@ void plan_access(Planner *p, const Node *node) {
     access->pad = value_of(p, node->operands[op == OP_LOAD ? 1 : 2]).offset;
   }
   if (op == OP_ATOMIC) access->expected = stream_of(p, value_of(p, node->operands[3]));
-  if (op_has(op, READS)) bind_value(p, node, access->tile = new_value(p, node->type.dtype, &node->type.shape));
+  if (op_has(op, READS)) {
+    access->tile = new_value(p, node->type.dtype, &node->type.shape);
+    if (feeds_thin_product(p, node)) access->tile.lent = new_slot(p, sizeof(Rows));
+    bind_value(p, node, access->tile);
+  }
   access->size = shape_size(&access->tile.shape);
 
   if (p->program->checked) add_step(p, (Step){run_check, new_slot(p, sizeof(U64)), .plan = access}, 64 * access->size);
@@ -277,6 +310,7 @@ void plan_access(Planner *p, const Node *node) {
              : op == OP_STORE    ? run_store
              : op == OP_SCATTER  ? run_scatter
              : access->size == 1 ? run_read_one
+             : access->tile.lent ? run_lend
              : op == OP_LOAD     ? run_load
                                  : run_gather;
   add_step(p, (Step){run, access->tile.offset, .plan = access}, (access->boxed ? 2 : 16) * access->size);

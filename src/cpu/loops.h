@@ -21,8 +21,13 @@ typedef struct Strips {
 typedef void ElementLoop(char *out, const Strips *operands, int count);
 // Reduces each of `rows` rows to one element, or scans it.
 typedef void RowLoop(char *out, const char *in, int rows, int columns);
-// out = acc + a x b, for dense matrices of m x k and k x n. `out` may be `acc`.
-typedef void MatrixLoop(char *out, const char *a, const char *b, const char *acc, int m, int n, int k);
+typedef struct Rows {
+  const char *first;
+  ptrdiff_t pitch; // in elements
+} Rows;
+// out = acc + a x b, for matrices of m x k and k x n, of which all but b are dense. `out` may be `acc`. It reads whole
+// vectors of b.
+typedef void MatrixLoop(char *out, const char *a, Rows b, const char *acc, int m, int n, int k);
 
 typedef struct ElementEntry {
   Op op;

@@ -200,13 +200,13 @@ enum { PATCH_ROWS = 6, PATCH_VECTORS = VECTOR_REGISTERS / 8 };
 #define DEFINE_MATRIX_LOOP(T, MULTIPLY_ADD_VECTORS, tall, wide) \
   typedef T Vector##T __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias)); \
   /* Of each vector, `bytes` bytes belong to the result. */ \
-  TARGET INLINE void patch_##T(T *out, const T *a, const T *b, const T *acc, ptrdiff_t n, ptrdiff_t k, int rows, \
-                               int vectors, size_t bytes) { \
+  TARGET INLINE void patch_##T(T *out, const T *a, const T *b, ptrdiff_t pitch, const T *acc, ptrdiff_t n, \
+                               ptrdiff_t k, int rows, int vectors, size_t bytes) { \
     Vector##T sums[PATCH_ROWS][PATCH_VECTORS]; \
     UNROLL for (int i = 0; i < rows; i++) { \
       UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = ((const Vector##T *)(acc + i * n))[j]; \
     } \
-    for (const T *end = a + k; a < end; a++, b += n) { \
+    for (const T *end = a + k; a < end; a++, b += pitch) { \
       UNROLL for (int i = 0; i < rows; i++) { \
         Vector##T left = a[i * k] - (Vector##T){0}; \
         UNROLL for (int j = 0; j < vectors; j++) { \
@@ -221,23 +221,25 @@ enum { PATCH_ROWS = 6, PATCH_VECTORS = VECTOR_REGISTERS / 8 };
       } \
     } \
   } \
-  TARGET INLINE void panel_##T(T *out, const T *a, const T *b, const T *acc, int m, int n, int k, int vectors, \
-                               size_t bytes) { \
+  TARGET INLINE void panel_##T(T *out, const T *a, const T *b, ptrdiff_t pitch, const T *acc, int m, int n, int k, \
+                               int vectors, size_t bytes) { \
     int i = 0; \
     for (; i + (tall) <= m; i += (tall)) \
-      patch_##T(out + i * n, a + i * k, b, acc + i * n, n, k, tall, vectors, bytes); \
+      patch_##T(out + i * n, a + i * k, b, pitch, acc + i * n, n, k, tall, vectors, bytes); \
     for (; (tall) > 2 && i + 2 <= m; i += 2) \
-      patch_##T(out + i * n, a + i * k, b, acc + i * n, n, k, 2, vectors, bytes); \
-    for (; i < m; i++) patch_##T(out + i * n, a + i * k, b, acc + i * n, n, k, 1, vectors, bytes); \
+      patch_##T(out + i * n, a + i * k, b, pitch, acc + i * n, n, k, 2, vectors, bytes); \
+    for (; i < m; i++) patch_##T(out + i * n, a + i * k, b, pitch, acc + i * n, n, k, 1, vectors, bytes); \
   } \
-  TARGET static void matrix_##T(char *out, const char *a, const char *b, const char *acc, int m, int n, int k) { \
+  TARGET static void matrix_##T(char *out, const char *a, Rows b, const char *acc, int m, int n, int k) { \
     int lanes = VECTOR_BYTES / sizeof(T), j = 0; \
     for (; j + (wide)*lanes <= n; j += (wide)*lanes) \
-      panel_##T((T *)out + j, (const T *)a, (const T *)b + j, (const T *)acc + j, m, n, k, wide, VECTOR_BYTES); \
+      panel_##T((T *)out + j, (const T *)a, (const T *)b.first + j, b.pitch, (const T *)acc + j, m, n, k, wide, \
+                VECTOR_BYTES); \
     for (; (wide) > 2 && j + 2 * lanes <= n; j += 2 * lanes) \
-      panel_##T((T *)out + j, (const T *)a, (const T *)b + j, (const T *)acc + j, m, n, k, 2, VECTOR_BYTES); \
+      panel_##T((T *)out + j, (const T *)a, (const T *)b.first + j, b.pitch, (const T *)acc + j, m, n, k, 2, \
+                VECTOR_BYTES); \
     for (; j < n; j += lanes) \
-      panel_##T((T *)out + j, (const T *)a, (const T *)b + j, (const T *)acc + j, m, n, k, 1, \
+      panel_##T((T *)out + j, (const T *)a, (const T *)b.first + j, b.pitch, (const T *)acc + j, m, n, k, 1, \
                 (size_t)LESSER(lanes, n - j) * sizeof(T)); \
   }
 DEFINE_MATRIX_LOOP(F32, MULTIPLY_ADD_F32, PATCH_ROWS, PATCH_VECTORS)

@@ -97,15 +97,17 @@ static Value plan_take(Planner *p, const Node *node) {
 typedef struct Product {
   MatrixLoop *loop;
   int batch, m, n, k;
-  size_t bytes;
+  size_t bytes, lent;
 } Product;
 
 static bool run_mma(const Step *step, Thread *thread) {
   const Product *x = step->plan;
   char *frame = thread->frame;
-  for (size_t i = 0, at = 0; i < (size_t)x->batch; i++, at += x->bytes)
-    x->loop(frame + step->out + at * x->m * x->n, frame + step->in[0] + at * x->m * x->k,
-            frame + step->in[1] + at * x->k * x->n, frame + step->in[2] + at * x->m * x->n, x->m, x->n, x->k);
+  for (size_t i = 0, at = 0; i < (size_t)x->batch; i++, at += x->bytes) {
+    Rows b = x->lent ? AT(Rows, x->lent) : (Rows){frame + step->in[1] + at * x->k * x->n, x->n};
+    x->loop(frame + step->out + at * x->m * x->n, frame + step->in[0] + at * x->m * x->k, b,
+            frame + step->in[2] + at * x->m * x->n, x->m, x->n, x->k);
+  }
   return true;
 }
 
@@ -125,7 +127,8 @@ static Value plan_mma(Planner *p, const Node *node) {
                  .m = shape->sides[last - 1],
                  .n = shape->sides[last],
                  .k = in[0].shape.sides[last],
-                 .bytes = (size_t)dtype_bytes(dtype)};
+                 .bytes = (size_t)dtype_bytes(dtype),
+                 .lent = value_of(p, node->operands[1]).lent};
   add_step(p, (Step){run_mma, out.offset, {in[0].offset, in[1].offset, in[2].offset}, x},
            (int64_t)shape_size(shape) * x->k / 4);
   return out;

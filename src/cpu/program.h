@@ -102,6 +102,7 @@ typedef struct Value {
   int strides[MAX_RANK]; // in elements
   size_t offset;
   Buffer *buffer; // NULL for a slot
+  size_t lent;    // if not 0, the slot of the Rows that say where the elements are at each run
   bool uniform;   // a slot that the setup fills
 } Value;
 

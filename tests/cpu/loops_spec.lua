@@ -250,6 +250,39 @@ describe("the CPU's loops", function()
     assert.is_near(n * f32(0.1), out[1], n * 0.1 * 2 ^ -21)
   end)
 
+  it("multiply a few rows by a matrix in any view, as it was when it was loaded", function()
+    local a, b = matrix(2, 5), matrix(5, 48)
+    local multiply = gpu.kernel(function(x, y, z, overwrites)
+      local acc = gpu.zeros { 2, 16 }
+      for k = 1, 3 do
+        local right = y:load({ k, gpu.bid(1) }, { 2, 16 })
+        if overwrites then y:store({ k, gpu.bid(1) }, right * 0) end
+        acc = gpu.mma(x:load({ 1, k }, { 2, 2 }), right, acc)
+      end
+      z:store({ 1, gpu.bid(1) }, acc)
+    end)
+    local function product(i, j)
+      local sum = 0
+      for l = 1, 5 do
+        sum = sum + a[i][l] * b[l][j]
+      end
+      return sum
+    end
+    local function whole() return gpu.array(b) end
+    local views =
+      { whole(), whole():slice(2, 1, 40), whole():flip(1):clone():flip(1), whole():flip(2):clone():flip(2), whole() }
+    for number, y in ipairs(views) do
+      local z = gpu.zeros { 2, y.shape[2] }
+      multiply:launch(3, gpu.array(a), y, z, number == #views)
+      assert.are.same(
+        list(2, function(i)
+          return list(y.shape[2], function(j) return product(i, j) end)
+        end),
+        z:totable()
+      )
+    end
+  end)
+
   it("multiply matrices with every kind of edge", function()
     for _, sides in ipairs { { 1, 1, 1 }, { 1, 200, 9 }, { 15, 1, 33 }, { 9, 115, 5 }, { 13, 64, 64 } } do
       local m, n, k = table.unpack(sides)
