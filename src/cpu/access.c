@@ -216,7 +216,7 @@ static bool run_load(const Step *step, Thread *thread) {
 // Leaves the tile in its array, if it lies there in whole rows.
 static bool run_lend(const Step *step, Thread *thread) {
   const Access *access = step->plan;
-  Copy box;
+  Copy box = {0};
   Clipped part = clip(access, thread, &box, false);
   bool stays = part.size == access->size && box.from[1] == access->bytes;
   AT(Rows, access->tile.lent) = stays ? (Rows){part.array, box.from[0] / access->bytes}

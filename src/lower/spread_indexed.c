@@ -43,6 +43,16 @@ Node *spread_indexed(Spreader *s, const Node *access) {
   return run.mask_splits ? ir_select(b, registers_in(s, access->operands[1], layout), read, pad) : read;
 }
 
+// Where an atomic has no instruction, each lane retries until its own compare-and-swap succeeds. They may leave that
+// loop apart, and ptxas 13.0 can join them too late for a shuffle that follows.
+static void rejoin_lanes(Builder *b, const Node *atomic) {
+  AtomicKind kind = atomic->at.atomic;
+  DType dtype = atomic->type.dtype;
+  bool retries = dtype_bytes(dtype) == 2 ? kind != ATOMIC_LOAD && kind != ATOMIC_STORE
+                                         : dtype_is_float(dtype) && (kind == ATOMIC_MIN || kind == ATOMIC_MAX);
+  if (retries) statement(b, OP_SYNC_WARP, 0, NULL);
+}
+
 static void add_tally(Spreader *s, const Node *atomic, const Tally *tally) {
   Reach reach = reach_by_index(s, atomic, &tally->indices, false);
   Node *inside = ir_binary(s->b, OP_AND, reach.inside, tally->enabled);
@@ -55,6 +65,7 @@ Node *spread_atomic(Spreader *s, const Node *atomic) {
   Tally tally;
   if (spread_tally(s, atomic, &tally)) {
     add_tally(s, atomic, &tally);
+    rejoin_lanes(s->b, atomic);
     return NULL;
   }
   Builder *b = s->b;
@@ -72,6 +83,7 @@ Node *spread_atomic(Spreader *s, const Node *atomic) {
   Attributes at = {.index = atomic->operands[0]->at.index, .atomic = atomic->at.atomic};
   Node *old = ir_node(b, OP_UPDATE, register_type(atomic->type.dtype, 1 << layout->registers.count), &at,
                       OPERANDS(reach.offsets, inside, values, expected));
+  rejoin_lanes(b, atomic);
   if (order == ORDER_ACQUIRE || order == ORDER_ACQ_REL) {
     statement(b, OP_FENCE_DEVICE, 0, NULL);
     statement(b, OP_BARRIER, 0, NULL);

@@ -217,6 +217,23 @@ support.each_device("a store", function()
   end)
 end)
 
+support.each_device("lanes that retry an atomic", function()
+  it("are together again for a reduction", function()
+    local kernel = gpu.kernel(function(flags, x, sums)
+      local i = gpu.arange(512, "i32")
+      flags:atomic_xor(i % 3 + 1, i, { mask = i % 5 ~= 0 })
+      sums[gpu.bid(1)] = x:load(1, 214):sum()
+    end)
+    local blocks = support.standin and 3 or 101
+    local flags, sums, want = gpu.zeros(3, "u16"), gpu.zeros(blocks, "i64"), { 0, 0, 0 }
+    kernel:launch({ blocks, warps = 2 }, flags, gpu.arange(1, 213, 1, "i32"), sums)
+    for i = 1, 512 do
+      if i % 5 ~= 0 then want[i % 3 + 1] = want[i % 3 + 1] ~ i end
+    end
+    assert.same({ want, grid({ blocks }, function() return 213 * 214 // 2 end) }, { flags:totable(), sums:totable() })
+  end)
+end)
+
 support.each_device("blocks", function()
   it("see each other's tiles under a lock", function()
     local kernel = gpu.kernel(function(lock, x)
