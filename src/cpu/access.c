@@ -219,7 +219,7 @@ static bool run_lend(const Step *step, Thread *thread) {
   Copy box = {0};
   Clipped part = clip(access, thread, &box, false);
   bool stays = part.size == access->size && box.from[1] == access->bytes;
-  AT(Rows, access->tile.lent) = stays ? (Rows){part.array, box.from[0] / access->bytes}
+  AT(Rows, access->tile.lent) = stays ? (Rows){part.array, box.from[0] / dtype_bytes(access->tile.dtype)}
                                       : (Rows){thread->frame + step->out, access->tile.strides[0]};
   return stays || run_load(step, thread);
 }
