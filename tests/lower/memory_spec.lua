@@ -219,14 +219,15 @@ end)
 
 support.each_device("lanes that retry an atomic", function()
   it("are together again for a reduction", function()
-    local kernel = gpu.kernel(function(flags, x, sums)
+    -- An argument that overlaps puts a barrier into each arm of the ragged load, which is what misleads ptxas.
+    local kernel = gpu.kernel(function(flags, x, sums, _)
       local i = gpu.arange(512, "i32")
       flags:atomic_xor(i % 3 + 1, i, { mask = i % 5 ~= 0 })
       sums[gpu.bid(1)] = x:load(1, 214):sum()
     end)
     local blocks = support.standin and 3 or 101
     local flags, sums, want = gpu.zeros(3, "u16"), gpu.zeros(blocks, "i64"), { 0, 0, 0 }
-    kernel:launch({ blocks, warps = 2 }, flags, gpu.arange(1, 213, 1, "i32"), sums)
+    kernel:launch({ blocks, warps = 2 }, flags, gpu.arange(1, 213, 1, "i32"), sums, flags)
     for i = 1, 512 do
       if i % 5 ~= 0 then want[i % 3 + 1] = want[i % 3 + 1] ~ i end
     end
