@@ -3,8 +3,6 @@
 
 #include "ir/fold.h"
 
-static int most_vector_bits(DType dtype) { return log2_ceil(VECTOR_BYTES / dtype_bytes(dtype)); }
-
 static void update_range(Node *node, void *context) {
   (void)context;
   node->range = range_of_node(node);

@@ -144,7 +144,7 @@ static Layout layout_for_memory(const Lowering *l, const Shape *shape, Node *con
     if (scattered && node->op != OP_LOAD && node->op != OP_STORE) continue;
     if (run.axis < 0 || (inner >= 0 && run.axis != inner)) continue;
     inner = run.axis;
-    vector_bits = min_int(vector_bits, log2_ceil(VECTOR_BYTES / dtype_bytes(node->operands[0]->type.dtype)));
+    vector_bits = min_int(vector_bits, most_vector_bits(node->operands[0]->type.dtype));
     possible_bits = max_int(possible_bits, run.bits);
   }
   if (inner < 0) return layout_coalesced(shape, shape->rank - 1, 0, l->thread_bits, avoid);

@@ -29,6 +29,8 @@ static inline bool is_power_of_two(int64_t n) { return n > 0 && !(n & (n - 1)); 
 static inline int min_int(int a, int b) { return a < b ? a : b; }
 static inline int max_int(int a, int b) { return a > b ? a : b; }
 
+static inline int most_vector_bits(DType dtype) { return log2_ceil(VECTOR_BYTES / dtype_bytes(dtype)); }
+
 static inline void linear_push(Linear *map, uint32_t image) { map->images[map->count++] = image; }
 uint32_t linear_apply(const Linear *map, uint32_t x);
 // outer(inner(x))

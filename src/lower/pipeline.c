@@ -18,7 +18,7 @@ typedef struct Pipeliner {
 } Pipeliner;
 
 static bool is_movable(const Pipeliner *p, const Node *value) {
-  return p->movable[value->id] || value == p->loop->regions[0]->parameters.items[0] || !ir_is_inside(value, p->loop);
+  return p->movable[value->id] || value == counter_of(p->loop) || !ir_is_inside(value, p->loop);
 }
 
 static void find_copies(Pipeliner *p) {
@@ -48,7 +48,7 @@ static void start_copies(const Pipeliner *p, Builder *b, Node *iteration, Node *
   Region *body = p->loop->regions[0];
   Node **map = p->map, *exists = ir_binary(b, OP_LT, iteration, p->loop->operands[0]);
   Builder then = new_region(b);
-  map[body->parameters.items[0]->id] = iteration;
+  map[counter_of(p->loop)->id] = iteration;
   for (int i = 0; i < p->copies.count; i++) {
     Node *buffer = p->copies.items[i]->operands[0];
     map[buffer->id] = slot_of(&then, buffer, slot, p->l->budget.stages);
@@ -58,7 +58,7 @@ static void start_copies(const Pipeliner *p, Builder *b, Node *iteration, Node *
   EACH_NODE (node, body)
     if (node->id < p->ids) map[node->id] = NULL;
   for (int i = 0; i < p->copies.count; i++) map[p->copies.items[i]->operands[0]->id] = NULL;
-  map[body->parameters.items[0]->id] = NULL;
+  map[counter_of(p->loop)->id] = NULL;
   ir_if(b, exists, then.region, ir_region(b));
   statement(b, OP_COPY_COMMIT, 0, NULL);
 }
@@ -107,7 +107,7 @@ static void pipeline_loop(Node *loop, void *context) {
 
   Region *body = loop->regions[0];
   Builder b = {l->kernel, body, body->first, loop->where};
-  Node *counter = body->parameters.items[0], *ahead = with(&b, OP_ADD, as_i64(&b, counter), stages - 1);
+  Node *counter = counter_of(loop), *ahead = with(&b, OP_ADD, as_i64(&b, counter), stages - 1);
   Node *slot = as_i32(&b, with(&b, OP_MOD, counter, stages));
   for (int i = 0; i < p.copies.count; i++) slots[i] = slot_of(&b, buffers[i], slot, stages);
   lowered_node(&b, OP_COPY_WAIT, (Type){0}, stages - 2, p.copies.count, slots);

@@ -197,7 +197,7 @@ static void plan_mma_sync(const Planner *p, const Node *mma, Product *product) {
 static void plan_fma(const Planner *p, const Node *mma, Product *product) {
   Dealer d = {.shape = &mma->type.shape};
   Layout *layout = &product->sums;
-  int vector_bits = min_int(2, log2_ceil(VECTOR_BYTES / dtype_bytes(input_of(mma))));
+  int vector_bits = min_int(2, most_vector_bits(input_of(mma)));
   for (int operand = 1; operand >= 0; operand--) {
     int spare = position_bits(d.shape) - p->l->thread_bits - layout->registers.count;
     if (product->across[operand]) deal(&d, &layout->registers, outer_axis(mma, operand), min_int(vector_bits, spare));

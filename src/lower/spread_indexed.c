@@ -43,29 +43,31 @@ Node *spread_indexed(Spreader *s, const Node *access) {
   return run.mask_splits ? ir_select(b, registers_in(s, access->operands[1], layout), read, pad) : read;
 }
 
-// Where an atomic has no instruction, each lane retries until its own compare-and-swap succeeds. They may leave that
-// loop apart, and ptxas 13.0 can join them too late for a shuffle that follows.
-static void rejoin_lanes(Builder *b, const Node *atomic) {
-  AtomicKind kind = atomic->at.atomic;
-  DType dtype = atomic->type.dtype;
-  bool retries = dtype_bytes(dtype) == 2 ? kind != ATOMIC_LOAD && kind != ATOMIC_STORE
-                                         : dtype_is_float(dtype) && (kind == ATOMIC_MIN || kind == ATOMIC_MAX);
-  if (retries) statement(b, OP_SYNC_WARP, 0, NULL);
+// Whether, for want of an instruction, each lane retries until its own compare-and-swap succeeds.
+static bool is_retried(AtomicKind kind, DType dtype) {
+  if (dtype_bytes(dtype) == 2) return kind != ATOMIC_LOAD && kind != ATOMIC_STORE;
+  return dtype_is_float(dtype) && (kind == ATOMIC_MIN || kind == ATOMIC_MAX);
+}
+
+// Lanes may leave their retries apart, and ptxas 13.0 can join them too late for a shuffle that follows.
+static Node *update(Builder *b, const Node *atomic, Node *offsets, Node *inside, Node *values, Node *expected) {
+  Attributes at = {.index = atomic->operands[0]->at.index, .atomic = atomic->at.atomic};
+  Node *old = ir_node(b, OP_UPDATE, register_type(atomic->type.dtype, register_count(offsets)), &at,
+                      OPERANDS(offsets, inside, values, expected));
+  if (is_retried(atomic->at.atomic, atomic->type.dtype)) statement(b, OP_SYNC_WARP, 0, NULL);
+  return old;
 }
 
 static void add_tally(Spreader *s, const Node *atomic, const Tally *tally) {
   Reach reach = reach_by_index(s, atomic, &tally->indices, false);
   Node *inside = ir_binary(s->b, OP_AND, reach.inside, tally->enabled);
-  Attributes at = {.index = atomic->operands[0]->at.index, .atomic = ATOMIC_ADD};
-  ir_node(s->b, OP_UPDATE, tally->values->type, &at,
-          OPERANDS(repeated(s, reach.offsets, tally->count), inside, tally->values, tally->values));
+  update(s->b, atomic, repeated(s, reach.offsets, tally->count), inside, tally->values, tally->values);
 }
 
 Node *spread_atomic(Spreader *s, const Node *atomic) {
   Tally tally;
   if (spread_tally(s, atomic, &tally)) {
     add_tally(s, atomic, &tally);
-    rejoin_lanes(s->b, atomic);
     return NULL;
   }
   Builder *b = s->b;
@@ -80,10 +82,7 @@ Node *spread_atomic(Spreader *s, const Node *atomic) {
     statement(b, OP_BARRIER, 0, NULL);
     statement(b, OP_FENCE_DEVICE, 0, NULL);
   }
-  Attributes at = {.index = atomic->operands[0]->at.index, .atomic = atomic->at.atomic};
-  Node *old = ir_node(b, OP_UPDATE, register_type(atomic->type.dtype, 1 << layout->registers.count), &at,
-                      OPERANDS(reach.offsets, inside, values, expected));
-  rejoin_lanes(b, atomic);
+  Node *old = update(b, atomic, reach.offsets, inside, values, expected);
   if (order == ORDER_ACQUIRE || order == ORDER_ACQ_REL) {
     statement(b, OP_FENCE_DEVICE, 0, NULL);
     statement(b, OP_BARRIER, 0, NULL);

@@ -299,7 +299,7 @@ static Reach reach_of_copy(Spreader *s, const Node *load, const Layout *layout, 
 Shared spread_copy(Spreader *s, const Node *read) {
   Builder *b = s->b;
   const Shape *shape = &read->type.shape;
-  int inner = access_run(s->l, read).axis, bits = log2_ceil(VECTOR_BYTES / dtype_bytes(read->type.dtype));
+  int inner = access_run(s->l, read).axis, bits = most_vector_bits(read->type.dtype);
   Swizzle swizzle = swizzle_for_operand(shape, read->type.dtype, inner);
   Shared shared = new_shared(s, &swizzle.offsets, read->type.dtype, OPERAND_ALIGNMENT);
   Layout layout = layout_coalesced(shape, inner, bits, s->l->thread_bits, 0);

@@ -37,7 +37,7 @@ static Layout offsets_of(const Shared *shared, const Layout *layout, int vector_
 }
 
 static Layout in_vectors(const Shared *shared, const Layout *layout, DType dtype, int *bits) {
-  *bits = log2_ceil(VECTOR_BYTES / dtype_bytes(dtype));
+  *bits = most_vector_bits(dtype);
   uint32_t moving = shared->moved_span;
   if (shared->moved && ir_as_constant(shared->moved)) moving = (uint32_t)ir_as_constant(shared->moved)->at.constant.i;
   if (moving) *bits = min_int(*bits, __builtin_ctz(moving) - log2_ceil(dtype_bytes(dtype)));

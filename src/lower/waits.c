@@ -128,7 +128,7 @@ static void keep_running(Lowering *l, Node *loop, const Nodes *running, Nodes *r
   }
   statement(&after, OP_WGMMA_WAIT, freed.count, freed.items);
   for (int i = 0; i < released->count; i++) {
-    release(l, &inside, released->items[i], has_run(&inside, loop->regions[0]->parameters.items[0]));
+    release(l, &inside, released->items[i], has_run(&inside, counter_of(loop)));
     release(l, &after, released->items[i], has_run(&after, loop->operands[0]));
   }
 }

@@ -10,7 +10,7 @@ typedef VECTOR(Window *) Windows;
 static Layout patch_layout(const Lowering *l, const Node *load, int inner) {
   const Shape *shape = &load->type.shape;
   int spare = position_bits(shape) - l->thread_bits, taken[MAX_RANK] = {0};
-  int vector_bits = min_int(3, log2_ceil(VECTOR_BYTES / dtype_bytes(load->type.dtype)));
+  int vector_bits = min_int(3, most_vector_bits(load->type.dtype));
   Layout layout = {0};
   for (int turn = 0; turn <= shape->rank + 1; turn++) {
     int axis = turn == 0 || turn > shape->rank ? inner : shape->rank - turn;
