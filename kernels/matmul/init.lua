@@ -79,15 +79,11 @@ local function multiply(a, b, c, dtype, sums, tf32)
   local m, k, n = c.shape[c.ndim - 1], a.shape[a.ndim], c.shape[c.ndim]
   local batch = c.size // (m * n)
   local large = c.device ~= "cpu" and math.min(m, n) >= 256
-  local along_k = large and plans.bytes(dtype) == 1 -- the tensor cores cannot transpose bytes
-  local half = plans.bytes(dtype) == 2
+  local bytes = plans.bytes(dtype)
+  local along_k = large and bytes == 1 -- the tensor cores cannot transpose bytes
+  local b_alignment = m >= MANY_ROWS and bytes == 2 and SECTOR or VECTOR
   a = fit_for_speed(a, dtype, large and VECTOR or nil, along_k and a.ndim or nil)
-  b = fit_for_speed(
-    b,
-    dtype,
-    large and (m >= MANY_ROWS and half and SECTOR or VECTOR) or nil,
-    along_k and b.ndim - 1 or nil
-  )
+  b = fit_for_speed(b, dtype, large and b_alignment or nil, along_k and b.ndim - 1 or nil)
   local plan = plans.choose(c.device, dtype, tf32, m, n, k, batch, b.strides[b.ndim - 1] == 1)
   if plan.first_rows then
     for _, rows in ipairs { { 1, plan.first_rows }, { plan.first_rows + 1, m } } do
