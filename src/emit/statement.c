@@ -165,7 +165,7 @@ static void emit_fill(Emitter *e, const Node *node) {
   const char *map = parameter(e, PARAMETER_TENSOR_MAP, ring->map, 0), *offset = operand(e, node->operands[0]);
   const char *coordinates = list(e, node, 1, node->operand_count);
   line(e, "u32 full%d, slot%d = ring%d.claim(full%d, %d);", node->id, node->id, ring->index, node->id,
-       ring->tile_bytes);
+       ring->filled_bytes);
   line(e, "%stensor_load(slot%d + %s, %s, {%s}, full%d);", each(e, count_of(node->operands[0])), node->id, offset, map,
        coordinates, node->id);
 }

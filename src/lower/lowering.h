@@ -9,6 +9,7 @@
 #include "lower/lower.h"
 
 enum { WARPGROUP_BITS = 7, WARPGROUP_SIZE = 128, OPERAND_ALIGNMENT = 1024, OUTBOX_BYTES = 16 * 128 };
+enum { STEP_BYTES = 32 }; // of K, in one instruction of the tensor cores
 
 typedef enum Unit { UNIT_FMA, UNIT_MMA_SYNC, UNIT_WGMMA } Unit;
 
@@ -18,7 +19,7 @@ typedef struct Product {
   bool across[2]; // a or b is contiguous in shared memory across K, not along it
   Layout sums;    // of the accumulator
   Layout a;       // if in registers
-  int columns;    // of one wgmma
+  int columns;    // of one wgmma, which may leave out padding
 } Product;
 
 // Loads of one view at constant distances, which each thread serves from one patch and its halo.
@@ -36,7 +37,7 @@ typedef enum Staging { STAGING_NONE, STAGING_COPY, STAGING_RING } Staging;
 
 typedef struct Ring {
   int index, map, stages;
-  int tile_bytes, slot_bytes;
+  int filled_bytes, slot_bytes;
   int data, barriers; // offsets in shared memory
 } Ring;
 
@@ -172,6 +173,7 @@ Layout fragment_layout(const Node *mma, int operand);
 Linear operand_positions(const Node *mma, int operand);
 static inline DType input_of(const Node *mma) { return mma->operands[0]->type.dtype; }
 static inline int k_axis(const Node *mma, int operand) { return mma->type.shape.rank - 1 - operand; }
+static inline int depth_of(const Node *mma) { return mma->operands[0]->type.shape.sides[k_axis(mma, 0)]; }
 static inline int outer_axis(const Node *mma, int operand) { return mma->type.shape.rank - 2 + operand; }
 
 // ---- Passes on a thread's program

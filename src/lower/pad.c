@@ -25,9 +25,10 @@ static void fill_padding(Builder *b, Node **operand, unsigned axes, Node *filler
   *operand = ir_node(b, OP_SELECT, type, NULL, OPERANDS(real, *operand, ir_broadcast(b, filler, &type.shape)));
 }
 
+// A product stops after the last step that K needs, so only a step that K fills in part sees padding.
 static void pad_operand(Lowering *l, Builder *b, Node *mma, int operand) {
   Node *source = mma->operands[operand];
-  if (is_power_of_two(source->type.shape.sides[k_axis(mma, operand)])) return;
+  if (is_power_of_two(depth_of(mma)) || depth_of(mma) * dtype_bytes(input_of(mma)) % STEP_BYTES == 0) return;
   while (source->op == OP_PERMUTE) source = source->operands[0];
   if (source->op == OP_LOAD && pads_with_zero(source))
     notes(l, source)->zero_padding = true;

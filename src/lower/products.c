@@ -1,7 +1,7 @@
 // Chooses how many threads a block has, and for each matrix product the unit that runs it and its layouts.
 #include "lower/lowering.h"
 
-enum { MOST_THREAD_BITS = 10, MMA_ROW_BITS = 4, MMA_COLUMN_BITS = 3, WGMMA_ROW_BITS = 6, MMA_K_BYTES = 32 };
+enum { MOST_THREAD_BITS = 10, MMA_ROW_BITS = 4, MMA_COLUMN_BITS = 3, WGMMA_ROW_BITS = 6 };
 
 typedef struct Planner {
   Lowering *l;
@@ -19,7 +19,7 @@ static Unit best_unit(const Lowering *l, const Node *mma) {
   bool supported = input == DTYPE_F16 || input == DTYPE_BF16 || input == DTYPE_I8 || input == DTYPE_U8 ||
                    (input == DTYPE_F32 && mma->at.tf32) || (is_f8(input) && l->target.sm >= 89);
   int k_bytes = dtype_bytes(input) << axis_bits(&mma->operands[0]->type.shape, k_axis(mma, 0));
-  if (l->target.sm < 80 || !supported || k_bytes < MMA_K_BYTES) return UNIT_FMA;
+  if (l->target.sm < 80 || !supported || k_bytes < STEP_BYTES) return UNIT_FMA;
   if (side_bits(mma, 0) < MMA_ROW_BITS || side_bits(mma, 1) < MMA_COLUMN_BITS) return UNIT_FMA;
   bool large = side_bits(mma, 0) >= WGMMA_ROW_BITS && side_bits(mma, 1) > MMA_COLUMN_BITS;
   return l->target.hopper && large && mma->type.shape.rank == 2 ? UNIT_WGMMA : UNIT_MMA_SYNC;
@@ -169,7 +169,7 @@ static bool is_renewed(const Planner *p, const Node *value, const Node *loop, in
 }
 
 static void plan_wgmma(const Planner *p, const Node *mma, Product *product) {
-  enum { WIDEST_BITS = 8, NARROWEST_SHARE_BITS = 6 };
+  enum { WIDEST_BITS = 8, NARROWEST_SHARE_BITS = 6, COLUMN_STEP = 16 };
   Dealer d = {.shape = &mma->type.shape};
   Layout *layout = &product->sums;
   *layout = deal_fragment(&d);
@@ -177,7 +177,8 @@ static void plan_wgmma(const Planner *p, const Node *mma, Product *product) {
   int column_bits = side_bits(mma, 1);
   while (layout->threads.count < p->l->thread_bits)
     linear_push(&layout->threads, column_bits > NARROWEST_SHARE_BITS ? axis_bit(d.shape, 1, --column_bits) : 0);
-  product->columns = 1 << min_int(column_bits, WIDEST_BITS);
+  int needed = (d.shape->sides[1] + COLUMN_STEP - 1) / COLUMN_STEP * COLUMN_STEP;
+  product->columns = min_int(1 << min_int(column_bits, WIDEST_BITS), needed);
   // ptxas 13.0 may reuse the registers of an `a` that a later trip still needs, so such an `a` goes by shared memory.
   int steps = 256;
   product->a_in_registers = !suits_wgmma(p->l, mma, 0) && is_renewed(p, mma->operands[0], enclosing_loop(mma), &steps);

@@ -34,7 +34,7 @@ static void split_node(Node *mma, void *context) {
   Lowering *l = context;
   int axes[2];
   if (mma->op != OP_MMA || !repeatable_load(l, mma, 0, &axes[0]) || !repeatable_load(l, mma, 1, &axes[1])) return;
-  int depth = mma->operands[0]->type.shape.sides[k_axis(mma, 0)], side = depth, halvings = 0;
+  int depth = depth_of(mma), side = depth, halvings = 0;
   int bytes = dtype_bytes(mma->operands[0]->type.dtype) *
               (shape_size(&mma->operands[0]->type.shape) + shape_size(&mma->operands[1]->type.shape));
   int wanted = l->budget.halvings ? max_int(l->budget.halvings, log2_ceil(bytes / LARGEST_PART_BYTES)) : 0;

@@ -1,6 +1,7 @@
 // Loads and stores by Hopper's copy engine, which moves boxes of an array described by a tensor map.
 #include "lower/spread.h"
 
+// A box lies densely in shared memory, so only its outermost axis can do without its padding.
 static int add_map(Spreader *s, const Node *access, const Shape *box, int inner, int width) {
   const Node *view = access->operands[0];
   TensorMapRecipe recipe = {.array = view->at.index, .swizzle_bytes = width > VECTOR_BYTES ? width : 0};
@@ -8,7 +9,8 @@ static int add_map(Spreader *s, const Node *access, const Shape *box, int inner,
   for (int turn = 0; turn <= box->rank; turn++) {
     int axis = turn ? box->rank - turn : inner;
     if (turn && axis == inner) continue;
-    recipe.box[recipe.rank] = turn ? 1 << axis_bits(box, axis) : width / dtype_bytes(view->type.dtype);
+    int side = axis == (inner == 0) ? box->sides[axis] : 1 << axis_bits(box, axis);
+    recipe.box[recipe.rank] = turn ? side : width / dtype_bytes(view->type.dtype);
     listed |= 1U << (recipe.axes[recipe.rank++] = (int)view->at.axes[axis]);
   }
   for (int axis = 0; axis < s->l->kernel->arrays.items[recipe.array].rank; axis++)
@@ -42,8 +44,12 @@ Shared spread_fill(Spreader *s, const Node *load) {
   Swizzle swizzle = swizzle_for_operand(shape, load->type.dtype, inner);
   Ring *ring = load->lowered->ring;
   ring->map = add_map(s, load, shape, inner, swizzle.width);
-  Node *panels = register_numbers(s, ring->tile_bytes / swizzle.panel), *steps[MAX_RANK] = {0};
-  steps[inner] = with(&s->top, OP_MUL, panels, swizzle.width / dtype_bytes(load->type.dtype));
+  const TensorMapRecipe *recipe = &s->l->plan.tensor_maps.items[ring->map];
+  int count = (shape->sides[inner] + recipe->box[0] - 1) / recipe->box[0];
+  ring->filled_bytes = count * dtype_bytes(load->type.dtype);
+  for (int i = 0; i < recipe->rank; i++) ring->filled_bytes *= recipe->box[i];
+  Node *panels = register_numbers(s, count), *steps[MAX_RANK] = {0};
+  steps[inner] = with(&s->top, OP_MUL, panels, recipe->box[0]);
   Node *operands[1 + MAX_MAP_RANK] = {with(&s->top, OP_MUL, panels, swizzle.panel)};
   notes(s->l, statement(s->b, OP_FILL, box_coordinates(s, load, ring->map, steps, operands), operands))->ring = ring;
   Node *slot = lowered_node(s->b, OP_ACQUIRE, (Type){.dtype = DTYPE_I32}, 0, OPERANDS(ir_bool(s->b, true)));
@@ -51,7 +57,7 @@ Shared spread_fill(Spreader *s, const Node *load) {
   return (Shared){.base = slot, .offsets = swizzle.offsets};
 }
 
-// The largest box at the low corner of what one warp holds.
+// The largest box at the low corner of what one warp holds. Its sides divide the tile's, so no box is partly padding.
 static Shape warp_box(const Node *store, int inner) {
   enum { WIDEST_ROW = 128 };
   const Shape *shape = work_shape(store);
@@ -60,8 +66,8 @@ static Shape warp_box(const Node *store, int inner) {
   Shape box = {2, {1, 1}};
   int bytes = dtype_bytes(store->operands[0]->type.dtype);
   for (int turn = 0, axis = inner; turn < 2; turn++, axis = 1 - axis) {
-    for (int bit = 0; axis_bit(shape, axis, bit) & ~linear_span(&warps) && bytes < (turn ? OUTBOX_BYTES : WIDEST_ROW);
-         bit++)
+    int most_bits = __builtin_ctz((unsigned)shape->sides[axis]), most_bytes = turn ? OUTBOX_BYTES : WIDEST_ROW;
+    for (int bit = 0; bit < most_bits && axis_bit(shape, axis, bit) & ~linear_span(&warps) && bytes < most_bytes; bit++)
       box.sides[axis] *= 2, bytes *= 2;
   }
   return box;
@@ -90,15 +96,21 @@ bool spread_send(Spreader *s, const Node *store) {
   s->l->uses_outbox = true;
   for (uint32_t part = 0; part < 1U << beyond.count; part++) {
     uint32_t first = linear_apply(&beyond, part);
-    Node *operands[1 + MAX_MAP_RANK] = {lowered_node(s->b, OP_OPEN, (Type){.dtype = DTYPE_I32}, 0, 0, NULL)}, *steps[2];
-    write_shared(s, &(Shared){.base = operands[0], .offsets = swizzle.offsets}, &within,
-                 pick(s, values, &inside, first));
+    Node *steps[2], *real = ir_bool(s->b, true);
     for (int axis = 0; axis < 2; axis++) {
       Linear coordinate = axis_coordinate(shape, axis), by_warp = linear_compose(&coordinate, &warps);
       steps[axis] = with(s->b, OP_ADD, over_threads(s, &by_warp),
                          linear_apply(&coordinate, linear_apply(&layout->registers, first)));
+      if (!is_power_of_two(shape->sides[axis]))
+        real = ir_binary(s->b, OP_AND, real, with(s->b, OP_LT, steps[axis], shape->sides[axis]));
     }
-    lowered_node(s->b, OP_SEND, (Type){0}, map, box_coordinates(s, store, map, steps, operands), operands);
+    if (ir_is_integer(real, false)) continue;
+    Node *operands[1 + MAX_MAP_RANK] = {lowered_node(s->b, OP_OPEN, (Type){.dtype = DTYPE_I32}, 0, 0, NULL)};
+    write_shared(s, &(Shared){.base = operands[0], .offsets = swizzle.offsets}, &within,
+                 pick(s, values, &inside, first));
+    int count = box_coordinates(s, store, map, steps, operands);
+    operands[1] = ir_select(s->b, real, operands[1], ir_integer(s->b, MAX_MAP_EXTENT));
+    lowered_node(s->b, OP_SEND, (Type){0}, map, count, operands);
   }
   return true;
 }

@@ -2,8 +2,6 @@
 // computed in the registers of the tensor cores.
 #include "lower/spread.h"
 
-enum { STEP_BYTES = 32 }; // of K, in one instruction of the tensor cores
-
 static Swizzle operand_swizzle(const Node *mma, int operand) {
   int inner = (mma->lowered->product->across[operand] ? outer_axis : k_axis)(mma, operand);
   return swizzle_for_operand(&mma->operands[operand]->type.shape, input_of(mma), inner);
@@ -49,6 +47,9 @@ static Linear step_positions(const Node *mma, int operand, int step_bits) {
   return steps;
 }
 
+// Steps that would see only padding are left out.
+static int step_count(const Node *mma, int step_bits) { return ((depth_of(mma) - 1) >> step_bits) + 1; }
+
 // From the accumulator's register bits, `first` on, to the positions in an operand that they need.
 static Linear needed_positions(const Node *mma, int operand, int first) {
   Linear positions = operand_positions(mma, operand),
@@ -68,7 +69,7 @@ static Node *by_fma(Spreader *s, const Node *mma) {
   int k_bits = axis_bits(&mma->operands[0]->type.shape, k_axis(mma, 0));
   int step_bits = min_int(k_bits, dtype_bytes(dtype) == 8 ? 1 : 2);
   Shared shared[] = {shared_operand(s, mma, 0), shared_operand(s, mma, 1)};
-  Node *first = accumulator(s, mma), *count = as_i64(s->b, ir_integer(s->b, 1 << (k_bits - step_bits)));
+  Node *first = accumulator(s, mma), *count = as_i64(s->b, ir_integer(s->b, step_count(mma, step_bits)));
 
   Builder outer = *s->b, *b = s->b;
   *b = new_region(&outer);
@@ -121,7 +122,7 @@ static Node *by_mma_sync(Spreader *s, const Node *mma) {
     firsts[i] = over_registers(s, &needed);
   }
   Node *acc = accumulator(s, mma);
-  for (uint32_t step = 0; step < 1U << steps[0].count; step++) {
+  for (uint32_t step = 0; step < (uint32_t)step_count(mma, step_bits); step++) {
     Node *fragments[2];
     for (int i = 0; i < 2; i++) {
       Linear all = linear_identity(layouts[i].registers.count - word_bits);
@@ -167,8 +168,8 @@ static Node *by_wgmma(Spreader *s, const Node *mma) {
     operands[WGMMA_A_START + i] = over_threads(s, &start);
     operands[WGMMA_A_AT + i] = over_registers(s, &at);
   }
-  int parts = 1 << (product->sums.registers.count - part_bits), count = 1 << instructions.count;
-  Node *numbers = register_numbers(s, count), *acc = operands[WGMMA_ACC] = accumulator(s, mma);
+  int parts = 1 << (product->sums.registers.count - part_bits), count = parts * step_count(mma, step_bits);
+  Node *numbers = register_numbers(s, 1 << instructions.count), *acc = operands[WGMMA_ACC] = accumulator(s, mma);
   const Node *constant = ir_as_constant(acc);
   operands[WGMMA_ACC_AT] = with(&s->top, OP_MUL, with(&s->top, OP_AND, numbers, parts - 1), 1 << part_bits);
   operands[WGMMA_ADDS] =

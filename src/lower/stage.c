@@ -74,7 +74,7 @@ static bool can_send(const Stager *s, const Node *store) {
   if (!s->l->facts.arrays[store->operands[0]->at.index].whole_vectors) return false; // it ends a row on a whole vector
   return s->l->budget.outbox && !s->has_traps && !s->has_atomics && !s->l->facts.overlap && !enclosing_loop(store) &&
          s->accesses[store->operands[0]->at.index] == 1 && ir_is_integer(store->operands[1], true) &&
-         shape->rank == 2 && is_power_of_two(shape_size(shape)) && access_is_mappable(s->l, store);
+         shape->rank == 2 && access_is_mappable(s->l, store);
 }
 
 static void stage_node(Node *node, void *context) {
@@ -97,7 +97,6 @@ static void stage_node(Node *node, void *context) {
     decided->ring = NEW(l->arena, Ring, 1);
     *decided->ring = (Ring){.index = l->rings.count,
                             .stages = loop ? l->budget.stages : 1,
-                            .tile_bytes = bytes,
                             .slot_bytes = max_int(bytes, OPERAND_ALIGNMENT)};
     PUSH(l->arena, l->rings, decided->ring);
     l->maps_promised++;

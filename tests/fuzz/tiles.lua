@@ -41,6 +41,7 @@ return function(seed, multiprocessors)
   w.odd = w:pick(of_products and { 0, 0, 0, 30 } or { 0, 30, 60 }) -- how often a side is no power of two
   w.untidy = w:pick(of_products and { 0, 0, 0, 0, 0, 10, 20, 40 } or { 0, 40, 80 }) -- how often an access is awkward
   w.direct = of_products and w.odd + w.untidy == 0
+  w.round = of_products and seed % 3 == 0 -- sides such as 96 and 192, whose padding products leave out
   w.inputs, w.largest = {}, 0
   w.numbers = w:host("numbers", 'input("i32", { 40 }, %d)', w:random(9999))
   local grid = choose_grid(w, crowded and multiprocessors)

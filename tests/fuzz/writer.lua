@@ -121,6 +121,10 @@ end
 
 -- A side that rounds up to 2^bits.
 function Writer:side(bits)
+  if self.round and bits > 4 and self:chance(60) then
+    local unit = 1 << self:random(3, bits - 2)
+    return (1 << bits - 1) + unit * self:random((1 << bits - 1) // unit - 1)
+  end
   return bits > 1 and self:chance(self.odd) and self:random((1 << bits - 1) + 1, 1 << bits) or 1 << bits
 end
 

@@ -82,6 +82,32 @@ support.each_device("a loop of products", function(device)
     end
   end)
 
+  it("takes tile sides that are no power of two, with the operands in either order", function()
+    local kernel = gpu.kernel(function(a, b, c, rows, columns, depth, turned)
+      local i, j = gpu.bid(1), gpu.bid(2)
+      local acc = gpu.zeros { rows, columns }
+      for k = 1, gpu.cdiv(a.shape[2], depth) do
+        local right = turned and b:load({ j, k }, { columns, depth }):transpose()
+          or b:load({ k, j }, { depth, columns })
+        acc = gpu.mma(a:load({ i, k }, { rows, depth }), right, acc)
+      end
+      c:store({ i, j }, acc)
+    end)
+    for n, tile in ipairs { { 64, 96, 48 }, { 96, 48, 80 }, { 64, 160, 32 }, { 80, 40, 24 } } do
+      local rows, columns, depth = table.unpack(tile)
+      local M, N, K = rows + 8, columns + 16, 2 * depth + 8
+      local a, b = numbers(M, K, 3), numbers(K, N, 2)
+      local turned, c, whole = n % 2 == 0, blank(M, N)
+      local right = framed(turned and grid({ N, K }, function(j, k) return b[k][j] end) or b, "f16")
+      kernel:launch({ 2, 2 }, framed(a, "f16"), right, c, rows, columns, depth, turned)
+      assert.same(product(a, b, K, 0), unframed(whole, M, N), table.concat(tile, " x "))
+      -- One block must leave its neighbours' elements alone.
+      c, whole = blank(M, N)
+      kernel:launch({ 1, 1 }, framed(a, "f16"), right, c, rows, columns, depth, turned)
+      unframed(whole, rows, columns)
+    end
+  end)
+
   it("pads with a number other than zero", function() check(multiplier(2), 70, 40, 75, { pad = 2, trips = 4 }) end)
 
   it("may be unrolled further than shared memory would hold at once", function()
