@@ -1,4 +1,6 @@
 // Loads, stores and atomics, with their operands converted and broadcast as ops.h lays down.
+#include <float.h>
+
 #include "ir/fold.h"
 
 Node *ir_tile_start(Builder *b, Node *index, int side) {
@@ -84,10 +86,19 @@ Node *ir_gather(Builder *b, Node *view, Node *const *indices, Node *mask, Node *
   return make_access(b, OP_GATHER, view, 2, leading, indices, &shape, at);
 }
 
+// In f32, and finite just if it was.
+static Node *as_texture_coordinate(Builder *b, Node *x) {
+  if (x->type.dtype == DTYPE_F64) {
+    Node *near = ir_binary(b, OP_MIN, ir_binary(b, OP_MAX, x, ir_float(b, -FLT_MAX)), ir_float(b, FLT_MAX));
+    x = ir_fma(b, x, ir_float(b, 0), near);
+  }
+  return ir_astype(b, x, DTYPE_F32);
+}
+
 Node *ir_texture(Builder *b, Node *view, Node *exact, Node *y, Node *x, Node *pad, const Attributes *at) {
   Node *operands[] = {view, exact, as_pad(b, view, pad), y, x};
   for (int i = 3; i < COUNT_OF(operands); i++)
-    operands[i] = ir_broadcast(b, ir_astype(b, operands[i], DTYPE_F32), &exact->type.shape);
+    operands[i] = ir_broadcast(b, as_texture_coordinate(b, operands[i]), &exact->type.shape);
   return ir_node(b, OP_TEXTURE, exact->type, at, COUNT_OF(operands), operands);
 }
 

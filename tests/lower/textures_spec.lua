@@ -92,12 +92,14 @@ support.each_device("a sample by texture", function()
   end)
 
   it("works on whole arrays, and gives NaN where a coordinate is not finite", function()
-    local y, x = gpu.array { 2, 0 / 0, 2, 1e30 }, gpu.array { 3, 1, math.huge, -1e30 }
-    local got = image_of("f32")[1]:sample(y, x, { pad = "clamp", texture = true }):totable()
-    assert.same(
-      { pixel(1, 2, 3), true, true, pixel(1, HEIGHT, 1) },
-      { got[1], got[2] ~= got[2], got[3] ~= got[3], got[4] }
-    )
+    for dtype, far in pairs { f32 = 1e30, f64 = 1e300 } do
+      local y, x = gpu.array({ 2, 0 / 0, 2, far }, dtype), gpu.array({ 3, 1, math.huge, -far }, dtype)
+      local got = image_of("f32")[1]:sample(y, x, { pad = "clamp", texture = true }):totable()
+      assert.same(
+        { pixel(1, 2, 3), true, true, pixel(1, HEIGHT, 1) },
+        { got[1], got[2] ~= got[2], got[3] ~= got[3], got[4] }
+      )
+    end
   end)
 
   it("sees what was written just before, through hundreds of textures and in a graph", function()
