@@ -8,6 +8,7 @@ import math
 import random
 import statistics
 import sys
+import time
 
 import torch
 from binding import State
@@ -18,6 +19,7 @@ OURS = "gputile"
 FLUSH_BYTES = 256 << 20
 TIMING_SECONDS = 0.4  # for a row, within ROUNDS
 ROUNDS = range(15, 101)
+LAUNCHES = 500  # in a batch that is timed on the host: few enough for the driver's queue to hold
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -29,6 +31,33 @@ def worst_row_error(result, reference):
     width = reference.shape[-1] if reference.dim() > 1 else math.gcd(reference.numel(), 1024)
     result, reference = result.reshape(-1, width), reference.reshape(-1, width)
     return ((result.to(reference.dtype) - reference).norm(dim=1) / reference.norm(dim=1)).max().item()
+
+
+def host_seconds(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def best_alternating(runs, rounds, prepare=lambda name: None):
+    """The least host seconds of each run, when they take turns."""
+    times = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            prepare(name)
+            times[name].append(host_seconds(run))
+    return {name: min(values) for name, values in times.items()}
+
+
+def convolved(image, weights):
+    """In f64, over the first two axes, with zeros beyond them."""
+    (height, width, *_), reach = image.shape, len(weights) // 2
+    padded = torch.nn.functional.pad(image.double(), [0, 0] * (image.dim() - 2) + [reach] * 4)
+    total = torch.zeros_like(image, dtype=torch.float64)
+    for y, values in enumerate(weights.tolist()):
+        for x, weight in enumerate(values):
+            total.add_(padded[y : y + height, x : x + width], alpha=weight)
+    return total
 
 
 def time_interleaved(runs):
@@ -119,6 +148,19 @@ class Contest:
 
     def peer(self, side, run, config=""):
         self.enter(side, config, lambda: run)
+
+    def unchecked(self, side, run, config=""):
+        """Admits a contender that has a different result to give."""
+        if self.wants(side):
+            run()
+            self.runs[side, config] = run
+
+    def function_of(self, body, *tensors):
+        """Returns a function that runs Lua statements, in which the tensors are a, b, c and d."""
+        lua = self.lua
+        name, given = lua.hold(None), ", ".join(map(lua.expression, tensors))
+        lua.run(f"local gpu, a, b, c, d = require 'gpu', {given}; function {name}() {body} end")
+        return lambda: lua.run(f"{name}()")
 
     def tuned(self, side, configs, prepare, *args):
         for config in self.configs(side, configs):

@@ -53,10 +53,7 @@ local function gelu(x) return 0.5 * x * (1 + gpu.tanh(math.sqrt(2 / math.pi) * (
 
 -- Bound by memory
 
-local add = gpu.kernel(function(a, b, c, T)
-  local i = gpu.bid(1)
-  c:store(i, a:load(i, T) + b:load(i, T))
-end)
+local add = kernel_of "vector_add"
 
 function jobs.add(config, a, b, c) return job(add, config, { gpu.cdiv(#a, config[1]) }, a, b, c, config[1]) end
 

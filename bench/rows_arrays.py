@@ -1,11 +1,11 @@
 """Operations on whole arrays and the kernel library, called as a script would call them."""
 
 import functools
+import operator
 
 import torch
 import torch.nn.functional as F
-from contest import OURS, randn
-from rows_costs import LAUNCHES, best_alternating
+from contest import LAUNCHES, OURS, best_alternating, convolved, randn
 from table import Line, at_least, at_most, row
 
 LENGTH = 1 << 27
@@ -17,30 +17,16 @@ F32 = torch.float32
 TEN_OPERATIONS = "gpu.map(function(x) return ((x * x + 1):sqrt() - x):abs() * (x:maximum(0) + 2) / 3 + x end, a, {out = b})"
 
 
-def function_of(contest, body, *tensors):
-    """Returns a function that runs Lua statements, in which the tensors are a, b, c and d."""
-    lua = contest.lua
-    name, given = lua.hold(None), ", ".join(map(lua.expression, tensors))
-    lua.run(f"local gpu, a, b, c, d = require 'gpu', {given}; function {name}() {body} end")
-    return lambda: lua.run(f"{name}()")
-
-
 def ours(contest, body, *tensors):
-    contest.enter(OURS, "auto", lambda: function_of(contest, body, *tensors))
-
-
-def unchecked(contest, side, run, config=""):
-    """Enters a contender that has a different result to give."""
-    run()
-    contest.runs[side, config] = run
+    contest.enter(OURS, "auto", lambda: contest.function_of(body, *tensors))
 
 
 @row("array-add", "arrays")
 def add(contest):
     a, b, c = (randn(LENGTH, dtype=F32) for _ in range(3))
     contest.expect(c, a.double() + b.double(), 1e-6)
-    contest.check(function_of(contest, "c:copy(a + b)", a, b, c))
-    unchecked(contest, OURS, function_of(contest, "(a + b):free()", a, b))
+    contest.check(contest.function_of("c:copy(a + b)", a, b, c))
+    contest.unchecked(OURS, contest.function_of("(a + b):free()", a, b))
     contest.peer("PyTorch", lambda: a + b)
     return contest.bandwidth(12 * LENGTH, at_least(0.97, "PyTorch"))
 
@@ -61,12 +47,12 @@ def sums(contest, shape, axis):
 @row("array-randn", "arrays")
 def normal(contest):
     x = randn(LENGTH, dtype=F32).zero_()
-    function_of(contest, "a:copy(gpu.randn(#a))", x)()
+    contest.function_of("a:copy(gpu.randn(#a))", x)()
     moments = torch.stack([x.double().pow(n).mean() for n in (1, 2, 4)]).cpu()
     if not torch.allclose(moments, torch.tensor([0, 1, 3.0]).double(), atol=5e-3):
         raise ValueError(f"WRONG RESULT: the moments are {moments.tolist()}")
-    unchecked(contest, OURS, function_of(contest, "gpu.randn(#a):free()", x))
-    unchecked(contest, "PyTorch", lambda: torch.randn(LENGTH, device="cuda"))
+    contest.unchecked(OURS, contest.function_of("gpu.randn(#a):free()", x))
+    contest.unchecked("PyTorch", lambda: torch.randn(LENGTH, device="cuda"))
     return contest.bandwidth(4 * LENGTH, at_least(0.97, "PyTorch"))
 
 
@@ -94,7 +80,7 @@ def over_rows(contest, name, width):
     ours(contest, body, x, y, weight, bias)
     contest.peer("PyTorch", lambda: peer(x, weight, bias))
     if width == 4096:
-        unchecked(contest, COPY, lambda: y.copy_(x))
+        contest.unchecked(COPY, lambda: y.copy_(x))
     [line] = contest.bandwidth(4 * x.numel(), at_least(1.0, "PyTorch"))
     copy = line.peers.pop(COPY, None)
     against_copy = Line(f"{line.name}-copy", line.value, line.unit, at_least(0.9, COPY), {COPY: copy}, line.config)
@@ -119,10 +105,10 @@ def cumsum(contest):
 def transpose(contest):
     x, y = (randn(SIDE, SIDE, dtype=F32) for _ in range(2))
     contest.expect(y, x.t().double(), 0)
-    contest.check(function_of(contest, "b:copy(a:transpose():clone())", x, y))
-    unchecked(contest, OURS, function_of(contest, "a:transpose():clone():free()", x))
+    contest.check(contest.function_of("b:copy(a:transpose():clone())", x, y))
+    contest.unchecked(OURS, contest.function_of("a:transpose():clone():free()", x))
     contest.peer("PyTorch", lambda: x.t().contiguous())
-    unchecked(contest, COPY, lambda: y.copy_(x))
+    contest.unchecked(COPY, lambda: y.copy_(x))
     return contest.bandwidth(8 * x.numel(), at_least(0.85, COPY))
 
 
@@ -135,11 +121,7 @@ def conv2d(contest, side, channels):
     n = SIDE if channels == 1 else SIDE // 2
     out, weights = randn(n, n, channels, dtype=F32), randn(side, side, dtype=F32)
     image = torch.randn_like(out) if channels == 1 else torch.randint_like(out, 256, dtype=torch.uint8)
-    padded, reference = F.pad(image.double(), [0, 0] + [side // 2] * 4), torch.zeros_like(out, dtype=torch.float64)
-    for y, values in enumerate(weights.tolist()):
-        for x, weight in enumerate(values):
-            reference.add_(padded[y : y + n, x : x + n], alpha=weight)
-    contest.expect(out.view(n, -1), reference.view(n, -1), 1e-5)
+    contest.expect(out.view(n, -1), convolved(image, weights).view(n, -1), 1e-5)
     ours(contest, "gpu.conv2d(a, b, {out = c})", image, weights, out)
     filters, planes = weights.expand(channels, 1, side, side).contiguous(), image.permute(2, 0, 1)[None]
 
@@ -149,7 +131,7 @@ def conv2d(contest, side, channels):
             F.conv2d(floats, filters, padding=side // 2, groups=channels)
 
     for layout in torch.contiguous_format, torch.channels_last:
-        unchecked(contest, "PyTorch", functools.partial(with_pytorch, layout), str(layout))
+        contest.unchecked("PyTorch", functools.partial(with_pytorch, layout), str(layout))
     return contest.bandwidth((4 + image.element_size()) * out.numel(), at_least(2, "PyTorch"))
 
 
@@ -159,7 +141,7 @@ def fused(contest):
     wide = x.double()
     contest.expect(y, ((wide * wide + 1).sqrt() - wide).abs() * (wide.clamp(min=0) + 2) / 3 + wide, 1e-6)
     ours(contest, TEN_OPERATIONS, x, y)
-    unchecked(contest, COPY, lambda: y.copy_(x))
+    contest.unchecked(COPY, lambda: y.copy_(x))
     return contest.bandwidth(8 * LENGTH, at_least(0.95, COPY))
 
 
@@ -167,21 +149,25 @@ def fused(contest):
 def sort(contest):
     x, y = (randn(1 << 24, dtype=F32) for _ in range(2))
     contest.expect(y, x.double().sort().values, 0)
-    contest.check(function_of(contest, "b:copy(a:take(select(2, a:sort(1))))", x, y))
-    contest.check(function_of(contest, "b:copy((a:sort(1)))", x, y))
-    unchecked(contest, OURS, function_of(contest, "local v <close>, i = a:sort(1); i:free()", x))
+    contest.check(contest.function_of("b:copy(a:take(select(2, a:sort(1))))", x, y))
+    contest.check(contest.function_of("b:copy((a:sort(1)))", x, y))
+    contest.unchecked(OURS, contest.function_of("local v <close>, i = a:sort(1); i:free()", x))
     contest.peer("PyTorch", lambda: x.sort().values)
     return contest.rates(x.numel() / 1e9, "G elements/s", at_least(0.5, "PyTorch"))
 
 
-@row("array-host-add", "arrays")
-def host_add(contest):
-    a, b = (randn(8, 16, dtype=F32) for _ in range(2))
+@row("array-host-matmul", "arrays", "gpu.matmul(a, b)", operator.matmul, None)
+@row("array-host-add", "arrays", "a + b", operator.add, at_most(1, "PyTorch"))
+def host_time(contest, expression, operation, goal):
+    a, b, c = (randn(16, 16, dtype=F32) for _ in range(3))
+    contest.expect(c, operation(a.double(), b.double()), 1e-5)
+    contest.check(contest.function_of(f"c:copy({expression})", a, b, c))
 
     def with_pytorch():
         for _ in range(LAUNCHES):
-            a + b
+            operation(a, b)
 
-    runs = {OURS: function_of(contest, f"for _ = 1, {LAUNCHES} do local _ = a + b end", a, b), "PyTorch": with_pytorch}
-    times = {name: t / LAUNCHES * 1e6 for name, t in best_alternating(runs, 25, torch.cuda.synchronize).items()}
-    return [Line(contest.row.name, times.pop(OURS), "us", at_most(1, "PyTorch"), times)]
+    in_lua = contest.function_of(f"for _ = 1, {LAUNCHES} do local _ = {expression} end", a, b)
+    best = best_alternating({OURS: in_lua, "PyTorch": with_pytorch}, 25, lambda _: torch.cuda.synchronize())
+    times = {name: seconds / LAUNCHES * 1e6 for name, seconds in best.items()}
+    return [Line(contest.row.name, times.pop(OURS), "us", goal, times)]

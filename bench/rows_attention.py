@@ -64,6 +64,16 @@ def library_attention(contest, causal):
     return contest.throughput(operations, at_least(1, "cuDNN"))
 
 
+@row("library-attention-width-256", "hopper", 256)
+@row("library-attention-width-96", "hopper", 96)
+@row("library-attention-width-64", "hopper", 64)
+def other_width(contest, width):
+    args = *(randn(*SHAPE[:3], width) for _ in range(4)), False
+    operations = beside_cudnn(contest, *args)
+    contest.library("library_attention", *args)
+    return contest.throughput(operations, None)
+
+
 @row("library-attention-one-query", "hopper")
 def one_query(contest):
     batch, heads, _, width = SHAPE

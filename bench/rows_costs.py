@@ -6,7 +6,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -17,11 +16,10 @@ import torch
 import triton_kernels
 from binding import BENCH, BUILD, State
 from config import Config
-from contest import OURS, randn
+from contest import LAUNCHES, OURS, best_alternating, host_seconds, randn
 from table import Line, at_most, figure, row
 
 COSTS = BENCH / "costs"
-LAUNCHES = 500  # in a batch: few enough for the driver's queue to hold
 
 BARE_ADD = """
 extern "C" __global__ void add(const float *a, const float *b, float *c) {
@@ -40,22 +38,6 @@ def build(source, folder, *flags):
     product = Path(folder) / source.stem
     output("cc", "-O2", *flags, "-o", product, source, "-ldl")
     return product
-
-
-def seconds(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def best_alternating(runs, rounds, between=lambda: None):
-    """The least host seconds of each run, when they take turns."""
-    times = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            between()
-            times[name].append(seconds(run))
-    return {name: min(values) for name, values in times.items()}
 
 
 @row("launch", "costs")
@@ -78,7 +60,8 @@ def launch(contest):
     contest.expect(c, a.double() + b.double(), 1e-6)
     for run in runs.values():
         contest.check(run)
-    times = {name: t / LAUNCHES * 1e6 for name, t in best_alternating(runs, 25, torch.cuda.synchronize).items()}
+    best = best_alternating(runs, 25, lambda _: torch.cuda.synchronize())
+    times = {name: seconds / LAUNCHES * 1e6 for name, seconds in best.items()}
     return [Line("launch", times.pop(OURS), "us", at_most(1.15, "bare"), times)]
 
 
@@ -128,7 +111,7 @@ def cold_compile(contest, job, ours, theirs, *args):
             return sum(len(names) for _, _, names in os.walk(cache))
 
         torch.cuda.synchronize()
-        before, taken = files(), seconds(run)
+        before, taken = files(), host_seconds(run)
         if files() == before:
             raise RuntimeError("the launch added nothing to the empty cache, so it compiled nothing")
         torch.cuda.synchronize()

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contest import OURS
-from rows_arrays import function_of
-from rows_costs import seconds
+from contest import OURS, host_seconds
 from table import Line, at_least, row
 
 ROUNDS = 7
@@ -32,17 +30,17 @@ def compete(contest, body, arrays, side, peer, work, unit, goal):
     """Both sides make a new array. Lua's must equal the peer's, which is checked through the last of its tensors."""
     want = peer()
     got, tensors = np.full_like(want, np.nan), [torch.from_numpy(array) for array in arrays]
-    function_of(contest, f"{'abcd'[len(arrays)]}:copy({body})", *tensors, torch.from_numpy(got))()
+    contest.function_of(f"{'abcd'[len(arrays)]}:copy({body})", *tensors, torch.from_numpy(got))()
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     if not error < 1e-5:
         raise ValueError(f"WRONG RESULT: the error is {error:.2g}")
     rates = {}
-    for name, run in {OURS: function_of(contest, f"({body}):free()", *tensors), side: peer}.items():
+    for name, run in {OURS: contest.function_of(f"({body}):free()", *tensors), side: peer}.items():
         time.sleep(SETTLE_SECONDS)
         run()
-        times = [seconds(run)]
+        times = [host_seconds(run)]
         while len(times) < (3 if times[0] > 0.1 else ROUNDS if times[0] > 0.01 else 5 * ROUNDS):
-            times.append(seconds(run))
+            times.append(host_seconds(run))
         rates[name] = work / statistics.median(times)
     return [Line(contest.row.name, rates.pop(OURS), unit, at_least(goal, side), rates, "auto")]
 

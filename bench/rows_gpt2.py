@@ -6,12 +6,12 @@ We draw from the top 40; the peers take the greatest logit, which costs less.
 
 import copy
 import tempfile
-import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from binding import BENCH
-from contest import OURS, worst_row_error
+from contest import OURS, best_alternating, worst_row_error
 from table import Line, at_least, at_most, row
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -20,13 +20,13 @@ PROMPT, TOKENS = 512, 64  # for decoding
 EAGER, GRAPH = "transformers", "PyTorch graph"
 
 
-def random_model(device, **sizes):
+def random_model(device):
     """In f32, with weights that bf16 holds exactly, and biases and gains that matter."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     with torch.device(device):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
     for parameter in model.parameters():
         parameter.copy_((parameter + 0.02 * torch.randn_like(parameter)).bfloat16())
     return model
@@ -142,17 +142,6 @@ def logit_error(side, exact, prompt):
     return torch.tensor(errors).max().item()
 
 
-def best_seconds(sides, prepare, run, rounds):
-    times = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name, side in sides.items():
-            prepare(side)
-            start = time.perf_counter()
-            run(side)
-            times[name].append(time.perf_counter() - start)
-    return {name: min(values) for name, values in times.items()}
-
-
 @row("gpt2", "programs")
 @torch.no_grad()
 def gpt2(contest):
@@ -169,13 +158,17 @@ def gpt2(contest):
         if not error <= 2 * errors[EAGER]:
             raise ValueError(f"WRONG RESULT: the logits of {name} are off by {error:.2g}, against {errors[EAGER]:.2g}")
 
-    def start(side):
-        side.read(prompt[:PROMPT])
-        side.step()
+    def start(name):
+        sides[name].read(prompt[:PROMPT])
+        sides[name].step()
+
+    def decode(side):
+        for _ in range(TOKENS):
+            side.step()
 
     contest.announce("timing")
-    decoding = best_seconds(sides, start, lambda side: [side.step() for _ in range(TOKENS)], 3)
-    reading = best_seconds(sides, lambda side: None, lambda side: side.read(prompt), 15)
+    decoding = best_alternating({name: partial(decode, side) for name, side in sides.items()}, 3, start)
+    reading = best_alternating({name: partial(side.read, prompt) for name, side in sides.items()}, 15)
     rates, delays = {k: TOKENS / t for k, t in decoding.items()}, {k: t * 1e3 for k, t in reading.items()}
     errors = {name: 100 * error for name, error in errors.items()}
     return [

@@ -109,6 +109,7 @@ def bias_gelu(contest):
     contest.expect(y, F.gelu(x.double() @ w.double() + bias.double(), approximate="tanh"), BF16_TOLERANCE)
     contest.ours("bias_gelu", "128x256x64 128x128x64", x, w, bias, y)
     contest.peer("PyTorch", lambda: F.gelu(F.linear(x, w.T, bias), approximate="tanh"))
+    contest.peer("cuBLASLt", lambda: torch._addmm_activation(bias, x, w, use_gelu=True))  # fused, as ours is
     return contest.throughput(2 * SIDE**3, at_least(1, "PyTorch"))
 
 

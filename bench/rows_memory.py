@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 import triton_kernels
-from contest import OURS, randn
+from contest import convolved, OURS, randn
 from table import at_least, row
 
 LENGTH = 1 << 27
@@ -99,11 +99,7 @@ def convolve(contest, side, goal):
 
     n = IMAGE_SIDE
     image, out, weights = (randn(s, s, dtype=torch.float32) for s in (n, n, side))
-    padded, reference = F.pad(image.double(), [side // 2] * 4), torch.zeros_like(image, dtype=torch.float64)
-    for y, values in enumerate(weights.tolist()):
-        for x, weight in enumerate(values):
-            reference.add_(padded[y : y + n, x : x + n], alpha=weight)
-    contest.expect(out, reference, 1e-5)
+    contest.expect(out, convolved(image, weights), 1e-5)
     contest.ours("convolve", "16x128 32x128 8x256", image, weights, out)
     naive = cupy.RawKernel(ONE_PIXEL_A_THREAD, "convolve")
     args = (image.data_ptr(), out.data_ptr(), weights.data_ptr(), *map(cupy.int32, (n, n, side)))

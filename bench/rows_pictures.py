@@ -162,8 +162,7 @@ def reaction(contest):
     after = u + 0.2 * laplacian(u) - eaten + 0.037 * (1 - u), v + 0.1 * laplacian(v) + eaten - 0.097 * v
     contest.expect(out, torch.stack(after), 1e-5)
     contest.ours("reaction", "16x128 8x128", field, out)
-    if contest.wants("copy"):
-        contest.runs["copy", ""] = lambda: out.copy_(field)  # it moves the same bytes, but has no result to check
+    contest.unchecked("copy", lambda: out.copy_(field))  # it moves the same bytes
     return contest.bandwidth(8 * field.numel(), at_least(0.8, "copy"))
 
 

@@ -27,8 +27,7 @@ def pinned(contest, job):
     contest.expect(out, source, 0)
     enter(contest, OURS, job, source, out)
     to, origin = (out, host) if job == "upload" else (host, source)
-    if contest.wants("PyTorch"):
-        contest.runs["PyTorch", ""] = lambda: to.copy_(origin, non_blocking=True)
+    contest.unchecked("PyTorch", lambda: to.copy_(origin, non_blocking=True))
     return contest.bandwidth(4 * COPY_LENGTH, at_least(0.95, "PyTorch"))
 
 

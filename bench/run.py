@@ -16,7 +16,7 @@ try:
     import torch
     import triton
 except ImportError as missing:
-    sys.exit(f"The benchmark needs PyTorch, Triton and CuPy: {missing}")
+    sys.exit(f"The benchmark needs PyTorch, Triton, CuPy, SciPy and transformers: {missing}")
 
 from config import Config
 from contest import OURS, Contest
