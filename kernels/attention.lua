@@ -12,6 +12,9 @@ local SHORTEST_PART = 512 -- of the keys, when they are split to give the multip
 
 local function sums_for(q) return q.dtype == "f64" and "f64" or "f32" end
 
+-- The tensor cores take 16 elements at a time, and a tile that holds whole steps is fetched the fastest way.
+local function tile_width(x) return x.dtype:find "f16" and cdiv(x.shape[4], 16) * 16 or x.shape[4] end
+
 -- One head's keys and values, without those past `length`, which may hold anything.
 local function keys_in_use(q, k, v, length, b, h)
   local shared = (h - 1) // (q.shape[2] // k.shape[2]) + 1
@@ -24,7 +27,7 @@ end
 -- `late` scales the scores inside the exponential, where it is free; `early` is for a factor that is not positive.
 local by_tiles = gpu.kernel(function(q, all_k, all_v, out, length, causal, late, early, TM, TN)
   local i, h, b = gpu.bid(1), gpu.bid(2), gpu.bid(3)
-  local D, DV, sums = q.shape[4], out.shape[4], sums_for(q)
+  local D, DV, sums = tile_width(q), tile_width(out), sums_for(q)
   local k, v = keys_in_use(q, all_k, all_v, length, b, h)
   local queries = q[b][h]:load({ i, 1 }, { TM, D })
   local first_sees = causal and (i - 1) * TM + 1 + #k - q.shape[3] or #k
@@ -113,9 +116,9 @@ end
 local function tiles_for(q, queries, width)
   local hopper, half = operands.devices[q.device].arch == "sm_90a", q.dtype:find "f16"
   if not half then return width > 128 and 16 or 32, width > 128 and 16 or 32 end
-  if width > 128 then return 64, 32 end
+  if width > (hopper and 256 or 128) then return 64, 32 end
   if queries <= 64 then return 64, 64 end
-  return 128, hopper and 128 or 64
+  return 128, hopper and width <= 128 and 128 or 64
 end
 
 ---@param q gpu.Array
