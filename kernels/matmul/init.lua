@@ -55,13 +55,15 @@ end
 ---@param along integer?
 ---@return gpu.Array
 local function fit_for_speed(x, dtype, alignment, along)
-  local shape, strides, bytes, last = x.shape, x.strides, plans.bytes(dtype), x.ndim
+  if not alignment and x.dtype == dtype then return x end
+  local shape, strides, bytes = x.shape, x.strides, core.element_bytes[dtype]
+  local last = #shape
   local inner = along or strides[last - 1] == 1 and strides[last] ~= 1 and last - 1 or last
   local fit = strides[inner] == 1
   for axis = 1, last do
     fit = fit and (axis == inner or shape[axis] == 1 or strides[axis] * bytes % (alignment or 1) == 0)
   end
-  if x.dtype == dtype and (fit or not alignment) then return x end
+  if fit and x.dtype == dtype then return x end
   local length = shape[inner]
   shape[last - 1], shape[last] = shape[2 * last - 1 - inner], cdiv(length * bytes, SECTOR) * SECTOR // bytes
   local copy = gpu.empty(shape, { dtype = dtype, device = x.device }):slice(last, 1, length)
@@ -76,15 +78,15 @@ end
 ---@param c gpu.Array
 ---@param tf32 boolean
 local function multiply(a, b, c, dtype, sums, tf32)
-  local m, k, n = c.shape[c.ndim - 1], a.shape[a.ndim], c.shape[c.ndim]
-  local batch = c.size // (m * n)
-  local large = c.device ~= "cpu" and math.min(m, n) >= 256
-  local bytes = plans.bytes(dtype)
+  local m, n = table.unpack(c.shape, c.ndim - 1)
+  local k, batch, device = a.shape[a.ndim], c.size // (m * n), c.device
+  local large = device ~= "cpu" and math.min(m, n) >= 256
+  local bytes = core.element_bytes[dtype]
   local along_k = large and bytes == 1 -- the tensor cores cannot transpose bytes
   local b_alignment = m >= MANY_ROWS and bytes == 2 and SECTOR or VECTOR
   a = fit_for_speed(a, dtype, large and VECTOR or nil, along_k and a.ndim or nil)
   b = fit_for_speed(b, dtype, large and b_alignment or nil, along_k and b.ndim - 1 or nil)
-  local plan = plans.choose(c.device, dtype, tf32, m, n, k, batch, b.strides[b.ndim - 1] == 1)
+  local plan = plans.choose(device, dtype, tf32, m, n, k, batch, b.strides[b.ndim - 1] == 1)
   if plan.first_rows then
     for _, rows in ipairs { { 1, plan.first_rows }, { plan.first_rows + 1, m } } do
       multiply(a:slice(-2, table.unpack(rows)), b, c:slice(-2, table.unpack(rows)), dtype, sums, tf32)
@@ -96,7 +98,7 @@ local function multiply(a, b, c, dtype, sums, tf32)
     grid[3] = batch
     return product:launch(grid, a, b, c, plan.rows, plan.columns, plan.depth, sums, tf32)
   end
-  local parts <close> = gpu.empty({ plan.parts, m, n }, { dtype = sums, device = c.device })
+  local parts <close> = gpu.empty({ plan.parts, m, n }, { dtype = sums, device = device })
   product:launch(
     grid,
     a,
@@ -166,7 +168,14 @@ return function(a, b, options)
         left, full = matrix, { rows, full[#full] }
       end
     end
-    multiply(left, right, c:reshape(full), dtype, sums, options.tf32 and true or false)
+    multiply(
+      left,
+      right,
+      a.ndim == 2 and b.ndim == 2 and c or c:reshape(full),
+      dtype,
+      sums,
+      options.tf32 and true or false
+    )
   end
   return operands.deliver(c, out)
 end

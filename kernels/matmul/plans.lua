@@ -1,4 +1,5 @@
 -- Chooses the tiles of a matrix product from its shape.
+local core = require "gpu.core"
 local gpu = require "gpu"
 local operands = require "gpu.operands"
 
@@ -10,7 +11,15 @@ local SHORTEST_PART = 2048 -- of K, when it is split to give the multiprocessors
 
 -- A tile's rows and columns, and its speed beside the best, as measured on an H100 with every multiprocessor busy.
 local TILES = {
-  hopper = { { 128, 256, 1 }, { 256, 128, 0.99 }, { 128, 128, 0.9 }, { 64, 128, 0.65 }, { 64, 64, 0.35 } },
+  hopper = {
+    { 128, 256, 1 },
+    { 256, 128, 0.99 },
+    { 128, 192, 0.97 },
+    { 128, 128, 0.9 },
+    { 128, 160, 0.88 },
+    { 64, 128, 0.65 },
+    { 64, 64, 0.35 },
+  },
   plain = { { 128, 128, 1 }, { 64, 64, 0.6 } },
   wide = { { 64, 64, 1 } },
 }
@@ -21,10 +30,6 @@ local TILES = {
 ---@field depth integer
 ---@field parts integer how many ways K is split
 ---@field first_rows integer? these rows and the others are best multiplied apart
-
----@param dtype string
----@return integer
-function plans.bytes(dtype) return (math.tointeger(dtype:match "%d+") or 8) // 8 end
 
 ---@return gpu.MatmulPlan
 local function plan(rows, columns, depth) return { rows = rows, columns = columns, depth = depth, parts = 1 } end
@@ -39,20 +44,65 @@ local function for_cpu(m, n, k, b_along_k, cores)
   return chosen
 end
 
+-- How much of its speed a tile keeps with these operands; 0 rules it out.
+---@return number
+local function fitness(rows, columns, dtype, b_along_k)
+  if dtype:find "f8" and rows * columns > 128 * 128 then return 0 end -- it keeps two accumulators
+  if b_along_k then return 1 end
+  if core.element_bytes[dtype] == 2 then return columns % 64 == 0 and 1 or 0 end -- rows of b come 128 bytes at a time
+  -- A b that the tensor cores cannot read where it lies is best kept narrow.
+  return columns <= rows and 1 or columns % rows == 0 and 0.7 or 0
+end
+
 -- The tile that takes the least time, given that blocks run in waves.
 ---@return integer rows, integer columns, number time
-local function best_tile(tiles, units, m, n, batch, most_elements, prefers_tall)
+local function best_tile(tiles, units, m, n, batch, dtype, b_along_k)
   local best, least = tiles[1], math.huge
   for _, tile in ipairs(tiles) do
-    local rows, columns, speed = tile[1], tile[2], tile[3]
-    if prefers_tall and columns > rows then speed = speed * 0.7 end
+    local rows, columns = tile[1], tile[2]
+    local speed = tile[3] * fitness(rows, columns, dtype, b_along_k)
     local time = cdiv(cdiv(m, rows) * cdiv(n, columns) * batch, units) * rows * columns / speed
-    if time < least and rows * columns <= most_elements then
+    if time < least then
       best, least = tile, time
     end
   end
   return best[1], best[2], least
 end
+
+---@return gpu.MatmulPlan
+local function choose(id, dtype, tf32, m, n, k, batch, b_along_k)
+  local device, bytes = operands.devices[id], core.element_bytes[dtype]
+  if not device.arch then return for_cpu(m, n, k, b_along_k, device.multiprocessors) end
+  local hopper, units = device.arch == "sm_90a", device.multiprocessors
+  local depth = (hopper and 128 or 64) // bytes
+  local rows, columns = THIN, (cdiv(n, 64) * batch >= units // 2 and 64 or 32)
+  local first_rows
+  if m <= THIN then
+    depth = depth * (hopper and bytes == 1 and 2 or 4)
+  else
+    local tensor_cores = bytes == 1 or dtype:find "f16" or dtype == "f32" and tf32
+    local tiles = TILES[bytes == 8 and "wide" or hopper and tensor_cores and "hopper" or "plain"]
+    local time
+    rows, columns, time = best_tile(tiles, units, m, n, batch, dtype, b_along_k)
+    if dtype:find "f8" and hopper then depth = 2 * depth end -- each step adds one accumulator to the other
+    -- A last wave that is mostly empty is better left to a launch of its own, in smaller tiles.
+    local across = cdiv(n, tiles[1][2])
+    local full = cdiv(m, tiles[1][1]) * across // units * units // across * tiles[1][1]
+    if batch == 1 and full > 0 and full < m and k >= SHORTEST_PART then
+      local _, _, first = best_tile(tiles, units, full, n, 1, dtype, b_along_k)
+      local _, _, rest = best_tile(tiles, units, m - full, n, 1, dtype, b_along_k)
+      if first + rest < 0.95 * time then first_rows = full end
+    end
+  end
+  local chosen, blocks = plan(rows, columns, depth), cdiv(m, rows) * cdiv(n, columns) * batch
+  chosen.parts = math.max(1, math.min(units // blocks, k // SHORTEST_PART))
+  chosen.first_rows = first_rows
+  return chosen
+end
+
+-- Choosing takes longer than a small product does, so a plan is kept until the collector comes by.
+---@type table<string, gpu.MatmulPlan>
+local recent = setmetatable({}, { __mode = "v" })
 
 ---@param id string the device's
 ---@param dtype string
@@ -64,35 +114,9 @@ end
 ---@param b_along_k boolean whether b's memory runs along K
 ---@return gpu.MatmulPlan
 function plans.choose(id, dtype, tf32, m, n, k, batch, b_along_k)
-  local device, bytes = operands.devices[id], plans.bytes(dtype)
-  if not device.arch then return for_cpu(m, n, k, b_along_k, device.multiprocessors) end
-  local hopper, units = device.arch == "sm_90a", device.multiprocessors
-  local depth = (hopper and 128 or 64) // bytes
-  local rows, columns = THIN, (cdiv(n, 64) * batch >= units // 2 and 64 or 32)
-  local first_rows
-  if m <= THIN then
-    depth = depth * (hopper and bytes == 1 and 2 or 4)
-  else
-    local tensor_cores = bytes == 1 or dtype:find "f16" or dtype == "f32" and tf32
-    local tiles = TILES[bytes == 8 and "wide" or hopper and tensor_cores and "hopper" or "plain"]
-    -- An f8 product keeps two accumulators. A b that the tensor cores cannot read where it lies is best kept narrow.
-    local most_elements = dtype:find "f8" and 128 * 128 or math.huge
-    local prefers_tall = bytes ~= 2 and not b_along_k
-    local time
-    rows, columns, time = best_tile(tiles, units, m, n, batch, most_elements, prefers_tall)
-    if dtype:find "f8" and hopper then depth = 2 * depth end -- each step adds one accumulator to the other
-    -- A last wave that is mostly empty is better left to a launch of its own, in smaller tiles.
-    local across = cdiv(n, tiles[1][2])
-    local full = cdiv(m, tiles[1][1]) * across // units * units // across * tiles[1][1]
-    if batch == 1 and full > 0 and full < m and k >= SHORTEST_PART then
-      local _, _, first = best_tile(tiles, units, full, n, 1, most_elements, prefers_tall)
-      local _, _, rest = best_tile(tiles, units, m - full, n, 1, most_elements, prefers_tall)
-      if first + rest < 0.95 * time then first_rows = full end
-    end
-  end
-  local chosen, blocks = plan(rows, columns, depth), cdiv(m, rows) * cdiv(n, columns) * batch
-  chosen.parts = math.max(1, math.min(units // blocks, k // SHORTEST_PART))
-  chosen.first_rows = first_rows
+  local key = string.pack("zzjjjjB", id, dtype, m, n, k, batch, (tf32 and 1 or 0) | (b_along_k and 2 or 0))
+  local chosen = recent[key] or choose(id, dtype, tf32, m, n, k, batch, b_along_k)
+  recent[key] = chosen
   return chosen
 end
 

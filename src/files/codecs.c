@@ -198,11 +198,5 @@ int files_open_codecs(lua_State *L) {
                                        {"terminal_size", terminal_size},
                                        {0}};
   luaL_newlib(L, functions);
-  lua_newtable(L);
-  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
-    lua_pushinteger(L, dtype_bytes(dtype));
-    lua_setfield(L, -2, dtype_name(dtype));
-  }
-  lua_setfield(L, -2, "element_bytes");
   return 1;
 }

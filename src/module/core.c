@@ -30,5 +30,11 @@ int open_core(lua_State *L) {
   luaL_newlib(L, functions);
   luaL_setfuncs(L, operand_functions, 0);
   luaL_setfuncs(L, measure_core_functions, 0);
+  lua_newtable(L);
+  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+    lua_pushinteger(L, dtype_bytes(dtype));
+    lua_setfield(L, -2, dtype_name(dtype));
+  }
+  lua_setfield(L, -2, "element_bytes");
   return 1;
 }

@@ -1,5 +1,4 @@
 -- What the file formats share. They raise the bare cause of a failure, and init.lua says where and on which file.
-local codecs = require "gpu.codecs"
 local core = require "gpu.core"
 local gpu = require "gpu"
 
@@ -39,7 +38,7 @@ function common.shape_text(shape) return "{" .. table.concat(shape, ", ") .. "}"
 ---@param dtype string
 ---@return number bytes a float, so that no header can make it wrap
 function common.byte_count(shape, dtype)
-  local bytes = codecs.element_bytes[dtype] + 0.0
+  local bytes = core.element_bytes[dtype] + 0.0
   for _, side in ipairs(shape) do
     bytes = side == 0 and 0.0 or bytes * side
   end

@@ -1,6 +1,7 @@
 -- .safetensors: the header's length, a JSON object that describes each tensor, then their elements with no gaps.
 local codecs = require "gpu.codecs"
 local common = require "gpu.files.common"
+local core = require "gpu.core"
 local excerpt, fail = common.excerpt, common.fail
 
 local LENGTH_BYTES = 8
@@ -120,7 +121,7 @@ local function write(output, tensors, options)
     local key = quote(name, "a tensor's name")
     if name == METADATA then fail("'%s' cannot name a tensor: use the option {metadata = ...}", name) end
     common.check_array(array, ("tensor '%s'"):format(name))
-    entries[#entries + 1] = { key = key, array = array, width = codecs.element_bytes[array.dtype] }
+    entries[#entries + 1] = { key = key, array = array, width = core.element_bytes[array.dtype] }
   end
   -- With the widest elements first, every tensor is aligned.
   table.sort(entries, function(a, b) return a.width > b.width or a.width == b.width and a.key < b.key end)

@@ -1,5 +1,6 @@
 -- Operations that put a tile's elements in order. Ties go to the lower index.
 local op = require "gpu.intrinsics"
+local element_bytes = require("gpu.core").element_bytes
 local line = require("gpu.tile.shape").line
 local order = {}
 
@@ -61,9 +62,7 @@ order.argmin = index_of_best("argmin", math.huge)
 
 ---@param dtype string
 ---@return integer
-function order.key_bits(dtype)
-  return tonumber(string.match(dtype, "%d+")) or 8 --[[@as integer]]
-end
+function order.key_bits(dtype) return 8 * element_bytes[dtype] end
 
 -- Unsigned integers of that many bits, as u32 or u64, in the order in which sorting puts the elements.
 ---@param x Tile
