@@ -160,6 +160,9 @@ DType without_sign(DType dtype);
 // combine.c
 void plan_combine(Planner *p, const Node *node);
 
+// product.c
+Value plan_mma(Planner *p, const Node *node);
+
 // access.c
 void plan_view(Planner *p, const Node *node);
 void plan_access(Planner *p, const Node *node);
