@@ -184,9 +184,7 @@ static bool report_range(const Access *access, Thread *thread, int i) {
   return report(access, thread, i, problem);
 }
 
-static bool writes(const Node *node) {
-  return op_has(node->op, WRITES) && !(node->op == OP_ATOMIC && node->at.atomic == ATOMIC_LOAD);
-}
+static bool writes(const Node *node) { return ir_changes_memory(node->op, &node->at); }
 
 static bool report_race(const Access *access, Thread *thread, int i, const Event *other) {
   const Where *where = where_of_user(other->node->where);

@@ -55,7 +55,7 @@ typedef union Scalar {
 } Scalar;
 
 // As astype: integers wrap; floats round once, to even; float to integer truncates and saturates, with 0 for NaN;
-// anything but zero is true. The two f8 dtypes saturate at their greatest finite value, as the GPU's conversion does.
+// anything but zero is true. The two f8 dtypes saturate, but f8e5m2 keeps infinities.
 Scalar scalar_convert(Scalar value, DType from, DType to);
 // An element in memory, at any alignment.
 Scalar scalar_read(DType dtype, const void *element);

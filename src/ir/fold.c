@@ -145,8 +145,6 @@ static Node *product(Builder *b, Node *x, uint64_t factor) {
   return join(b, dtype, term.base, term.offset * factor);
 }
 
-static bool is_power_of_two(int64_t value) { return value > 0 && !(value & (value - 1)); }
-
 static Node *quotient(Builder *b, Node *x, Node *y) {
   DType dtype = x->type.dtype;
   int64_t divisor = y->at.constant.i, factor;

@@ -1,4 +1,4 @@
-// The builder's lower half, for src/ir and src/opt alone: operations on operands whose dtypes already agree.
+// The builder's lower half: operations on operands whose dtypes already agree, and the ranges that they fold with.
 //
 // Nothing here reads `weak`, and results have it at random until with_weakness sets it. Where that takes a node of
 // its own, the node is an alias: a CONVERT to the same dtype. Folding sees through aliases, and opt_share removes them.

@@ -82,6 +82,8 @@ typedef struct Attributes {
   uint8_t unused;
 } Attributes;
 
+static inline bool is_power_of_two(int64_t n) { return n > 0 && !(n & (n - 1)); }
+
 // What holds for every element of an integer or bool value. A u64 that may reach 2^63 has the range of all i64.
 typedef struct Range {
   int64_t low, high;
@@ -139,8 +141,8 @@ static inline Node **access_coordinates(const Node *access) {
 typedef struct ArrayParameter {
   DType dtype;
   int rank;
-  const char *name;       // the user's text, or NULL
-  bool written, textured; // set by ir_note_accesses
+  const char *name;               // the user's text, or NULL
+  bool written, atomic, textured; // set by ir_note_accesses
 } ArrayParameter;
 
 typedef struct NumberParameter {
@@ -172,6 +174,9 @@ typedef struct Kernel {
 Kernel *ir_kernel(Arena *arena, const char *name);
 // A copy to transform, in another arena. It shares names, places and messages, so the original must outlive it.
 Kernel *ir_copy_kernel(Arena *arena, const Kernel *kernel);
+static inline bool ir_changes_memory(Op op, const Attributes *at) {
+  return op_has(op, WRITES) && !(op == OP_ATOMIC && at->atomic == ATOMIC_LOAD);
+}
 void ir_note_accesses(Kernel *kernel);
 
 // The body may remove or move `node`, and insert before it.

@@ -40,7 +40,7 @@ static void check_rank(Builder *b, const Node *view, const Shape *shape) {
 // `leading` are the operands between the view and its coordinates. A write that is masked off is no node at all.
 static Node *make_access(Builder *b, Op op, Node *view, int count, Node *const *leading, Node *const *coordinates,
                          const Shape *shape, const Attributes *at) {
-  if (view->at.read_only && op_has(op, WRITES) && !(op == OP_ATOMIC && at && at->atomic == ATOMIC_LOAD))
+  if (view->at.read_only && ir_changes_memory(op, at))
     ir_fail(b, "cannot write to a broadcast view, which is read-only; write to the array that it came from");
   if (!op_has(op, READS) && ir_is_integer(leading[0], 0)) return NULL;
   Node *operands[4 + MAX_RANK] = {view};

@@ -260,13 +260,16 @@ static void note_access(Node *node, void *context) {
   Kernel *kernel = context;
   if (!node->operand_count || node->operands[0]->op != OP_VIEW) return;
   ArrayParameter *array = &kernel->arrays.items[node->operands[0]->at.index];
-  array->written |= op_has(node->op, WRITES);
+  array->written |= ir_changes_memory(node->op, &node->at);
+  array->atomic |= node->op == OP_ATOMIC;
   array->textured |= node->op == OP_TEXTURE;
 }
 
 void ir_note_accesses(Kernel *kernel) {
-  for (int i = 0; i < kernel->arrays.count; i++)
-    kernel->arrays.items[i].written = kernel->arrays.items[i].textured = false;
+  for (int i = 0; i < kernel->arrays.count; i++) {
+    ArrayParameter *array = &kernel->arrays.items[i];
+    array->written = array->atomic = array->textured = false;
+  }
   ir_walk(kernel->body, note_access, kernel);
 }
 

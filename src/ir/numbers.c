@@ -167,16 +167,36 @@ static Node *power(Builder *b, Node *x, Node *y, bool weak) {
   return ir_broadcast(b, multiplied_power(b, x, (int)n), &shape);
 }
 
+static Op opposite_shift(Op op) { return op == OP_SHL ? OP_SHR : OP_SHL; }
+
+// A Lua number below zero turns a shift round, though x's dtype is unsigned and cannot hold it.
+static Node *shift_either_way(Builder *b, Op op, Node *x, Node *y) {
+  Node *back = ir_binary(b, opposite_shift(op), x, ir_astype(b, ir_unary(b, OP_NEG, y), x->type.dtype));
+  Node *forth = ir_binary(b, op, x, ir_astype(b, y, x->type.dtype));
+  return ir_select(b, ir_binary(b, OP_LT, y, ir_integer(b, 0)), back, forth);
+}
+
+// A Lua number as a bound on small integers: the result must fit their dtype.
+static Node *saturated(Builder *b, Node *x, DType dtype) {
+  if (!x->type.weak) return x;
+  Range range = range_of_dtype(dtype);
+  return fold_clamp(b, x, range.low, range.high);
+}
+
 Node *ir_binary(Builder *b, Op op, Node *x, Node *y) {
   int fresh = b->kernel->node_count;
   if (!op_has(op, ON_FLOAT)) x = as_bits(b, x), y = as_bits(b, y);
-  if ((op == OP_SHL || op == OP_SHR) && y->type.weak && y->range.high < 0 && y->range.low > INT64_MIN)
-    return ir_binary(b, op == OP_SHL ? OP_SHR : OP_SHL, x, ir_unary(b, OP_NEG, y));
+  if ((op == OP_SHL || op == OP_SHR) && y->type.weak && y->range.low < 0) {
+    if (y->range.high < 0 && y->range.low > INT64_MIN)
+      return ir_binary(b, opposite_shift(op), x, ir_unary(b, OP_NEG, y));
+    if (x->type.dtype == DTYPE_U32 || x->type.dtype == DTYPE_U64) return shift_either_way(b, op, x, y);
+  }
   Type type = meeting_type(b, &x->type, &y->type);
   if (type.dtype == DTYPE_BOOL && op_has(op, ON_BOOL)) return result(b, fold_binary(b, op, x, y), &type, fresh);
   if (type.weak && op_has(op, COMPARES) && x->type.dtype != y->type.dtype)
     return with_weakness(b, compare_exactly(b, op, x, y), false, fresh);
   type = operation_type(op, type);
+  if (is_small_integer(type.dtype)) x = saturated(b, x, type.dtype), y = saturated(b, y, type.dtype);
   x = operand(b, x, type.dtype), y = operand(b, y, type.dtype);
   Node *value = op == OP_POW ? power(b, x, y, type.weak) : fold_binary(b, op, x, y);
   return op_has(op, COMPARES) ? with_weakness(b, value, false, fresh) : result(b, value, &type, fresh);

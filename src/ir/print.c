@@ -58,8 +58,9 @@ static void print_attributes(Text *text, const Node *node) {
   const Attributes *at = &node->at;
   Op op = node->op;
   if (op == OP_ATOMIC) text_add(text, ".%s", atomics[at->atomic]);
-  text_add(text, "%s%s%s%s%s%s", pads[at->pad_mode], orders[at->order], at->loose ? ".loose" : "",
-           at->reverse ? ".reverse" : "", at->tf32 ? ".tf32" : "", at->checked ? ".checked" : "");
+  text_add(text, "%s%s%s%s%s%s%s", pads[at->pad_mode], orders[at->order], at->loose ? ".loose" : "",
+           at->reverse ? ".reverse" : "", at->tf32 ? ".tf32" : "", at->checked ? ".checked" : "",
+           at->approximate ? ".approximate" : "");
   if (op == OP_VIEW || op == OP_PRINT || op == OP_TRAP || at->index) text_add(text, " #%d", at->index);
   if (op == OP_IOTA || op == OP_SCAN || at->axis) text_add(text, " axis=%d", at->axis);
   if (at->axis_mask) text_add(text, " axis_mask=%#x", at->axis_mask);

@@ -176,7 +176,7 @@ static void regroup(Builder *b, const View *view, const Axis *from, int from_cou
     expected = fold_binary(b, OP_MUL, expected, from[j].extent);
   }
   ir_require(b, fold_binary(b, OP_OR, even, fold_with(b, OP_EQ, size, 0)),
-             "cannot reshape the array without a copy: pass its :clone() to the kernel");
+             "cannot reshape the array without a copy: reshape it before the launch, or pass its :clone()");
   for (int j = to_count - 1; j >= 0; j--) {
     to[j].step = inner.step, to[j].along = inner.along;
     inner.step = fold_binary(b, OP_MUL, inner.step, to[j].extent);

@@ -25,7 +25,6 @@ typedef struct Layout {
 } Layout;
 
 static inline int log2_ceil(int64_t n) { return n <= 1 ? 0 : 64 - __builtin_clzll((uint64_t)n - 1); }
-static inline bool is_power_of_two(int64_t n) { return n > 0 && !(n & (n - 1)); }
 static inline int min_int(int a, int b) { return a < b ? a : b; }
 static inline int max_int(int a, int b) { return a > b ? a : b; }
 

@@ -122,9 +122,10 @@ bool contains(const Node *node, Op op);
 bool touches(const Node *node, const Node *value);
 // The innermost FOR around a node, or NULL.
 Node *enclosing_loop(const Node *node);
-// Nothing in the launch changes the array.
+// Nothing in the launch changes the array, or waits for another to.
 static inline bool is_read_only(const Lowering *l, int array) {
-  return !l->kernel->arrays.items[array].written && !l->facts.overlap;
+  const ArrayParameter *parameter = &l->kernel->arrays.items[array];
+  return !parameter->written && !parameter->atomic && !l->facts.overlap;
 }
 
 // ---- access.c: what the facts allow a LOAD or STORE

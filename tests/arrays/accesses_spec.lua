@@ -98,6 +98,7 @@ plain.on_cpu("memory operations on arrays", function()
     same({ 3, 4 }, counts:atomic_cas(indices { 1, 3 }, 4, 9))
     counts:atomic_store(2, 5)
     same({ 3, 5, 9 }, counts:atomic_load(gpu.arange(3)))
+    same({ 3, 3 }, counts:slice(1, 1, 1):broadcast({ 4 }):atomic_load(gpu.arange(2)))
   end)
 end)
 

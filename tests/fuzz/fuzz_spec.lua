@@ -41,6 +41,7 @@ support.each_gpu("random kernels of tiles", function(device)
   it("agree with the CPU", function()
     if device ~= gpu.devices()[1].id then return pending "only the first GPU is fuzzed" end
     local pipe <close> = assert(io.popen "lua5.4 tests/fuzz/run.lua tiles 1 70 2>&1")
-    assert.matches("^%d+ agreed, 0 failed", pipe:read "a")
+    local output = pipe:read "a"
+    assert.is_true(tonumber(output:match "^(%d+) agreed, 0 failed" or 0) >= 65, output)
   end)
 end)

@@ -21,6 +21,7 @@ function trial.run(cases, deadline, report)
   while next_case <= #cases and os.time() < deadline do
     local batch = table.concat(cases, " ", next_case, math.min(#cases, next_case + CASES_A_WORKER - 1))
     local worker <close> = assert(io.popen(WATCHED:format(deadline, batch, SECONDS_OF_SILENCE)))
+    local first_case = next_case
     local said, side, multiprocessors = { start = {} }, "start", nil
     local function finish(verdict)
       report(cases[next_case], verdict, multiprocessors)
@@ -43,7 +44,9 @@ function trial.run(cases, deadline, report)
       end
     end
     assert(multiprocessors, table.concat(said.start, "\n"))
-    if side ~= "start" then finish(("died: on the %s\n%s"):format(side, table.concat(said[side], "\n"):sub(-1500))) end
+    if side ~= "start" or next_case == first_case and os.time() < deadline then
+      finish(("died: at @%s\n%s"):format(side, table.concat(said[side], "\n"):sub(-1500)))
+    end
   end
 end
 

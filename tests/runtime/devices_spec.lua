@@ -48,7 +48,7 @@ support.each_device("gpu.time", function()
       runs = runs + 1
       a:fill(runs)
     end)
-    assert.is_true(runs >= 5 and seconds >= 0)
+    assert.is_true(runs >= 5 and seconds > 0)
     assert.equal(runs, a[1000])
   end)
 

@@ -60,7 +60,7 @@ describe("the runtime", function()
 
   local INCREMENT = "local k = gpu.kernel(function(a) a:store(1, a:load(1, 64) + 1) end)\n"
 
-  it("spends one driver call on a launch, and keeps its code for a new length", function()
+  it("makes two driver calls for a launch, and keeps its code for a new length", function()
     local function calls_for(launches)
       local source = INCREMENT .. "local a = gpu.zeros(4096); for n = 1, %d do k:launch(1, a:slice(1, 1, 64 * n)) end"
       return select(2, run(source:format(launches)))

@@ -1,7 +1,7 @@
 # make sanitize and make fuzz-readers, which docs/trust.md describes. Each builds in a copy of the tree under build/, so
 # that the specs find an instrumented build/ where they expect the usual one.
 
-TREE := Makefile .busted LICENSE bench docs examples lua rocks src tests tools $(wildcard kernels README.md)
+TREE := Makefile .busted LICENSE README.md bench docs examples kernels lua rocks src tests tools
 copy_tree = mkdir -p $(1) && cd $(1) && rm -rf $(TREE) && cd $(CURDIR) && cp -a $(TREE) $(1)
 
 # The specs' C host. It is linked so that it sees, and can refuse, each of gputile's own allocations.
