@@ -128,7 +128,7 @@ local function load(folder)
     local left, right = line:match "^(%S+) (%S+)\r?$"
     if left and ids[left .. right] then
       ranks[left .. " " .. right] = number
-    elseif line:find "%S" and not line:find "^#version" then
+    elseif line:find "%S" and not line:find "#version" then
       error(("%s:%d: these are not two halves of a token in vocab.json"):format(path, number), 0)
     end
   end

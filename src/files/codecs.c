@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 #include <libexif/exif-data.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -109,6 +110,14 @@ static int rescale(lua_State *L) {
   return 1;
 }
 
+// Integers are parsed as doubles too, since real files have them past 64 bits.
+static void push_json_number(lua_State *L, double number) {
+  if (fabs(number) < 0x1p53 && number == floor(number))
+    lua_pushinteger(L, (lua_Integer)number);
+  else
+    lua_pushnumber(L, number);
+}
+
 static void push_json(lua_State *L, json_t *value) {
   luaL_checkstack(L, 3, NULL);
   const char *key;
@@ -130,8 +139,7 @@ static void push_json(lua_State *L, json_t *value) {
     }
     break;
   case JSON_STRING: lua_pushlstring(L, json_string_value(value), json_string_length(value)); break;
-  case JSON_INTEGER: lua_pushinteger(L, json_integer_value(value)); break;
-  case JSON_REAL: lua_pushnumber(L, json_real_value(value)); break;
+  case JSON_REAL: push_json_number(L, json_real_value(value)); break;
   default: lua_pushboolean(L, json_is_true(value));
   }
 }
@@ -167,7 +175,7 @@ static int decode_json(lua_State *L) {
   if (count > most) codec_fail(L, "its JSON has about %lld values, and the limit is %lld", count, most);
   json_t **root = push_guard(L, "gpu.codecs.json", sizeof *root, release_json);
   json_error_t problem;
-  *root = json_loadb(text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
+  *root = json_loadb(text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
   if (*root) {
     push_json(L, *root);
     return 1;

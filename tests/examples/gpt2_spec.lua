@@ -64,7 +64,7 @@ local function write_folder(folder)
   gpu.write(folder .. "/model.safetensors", tensors)
   shell.write(folder .. "/config.json", CONFIG)
   shell.write(folder .. "/vocab.json", vocabulary_json())
-  shell.write(folder .. "/merges.txt", "#version: 0.2\n" .. table.concat(MERGES, "\n") .. "\n")
+  shell.write(folder .. "/merges.txt", "\u{feff}#version: 0.2\n" .. table.concat(MERGES, "\n") .. "\n")
   return weights
 end
 

@@ -132,4 +132,11 @@ describe("a .json file", function()
     assert.same({ n = 3, list = { 0.5, false, true, "é" }, none = {} }, value)
     assert.equal("integer", math.type(value.n))
   end)
+
+  it("may have a byte order mark, leading spaces, and integers past 64 bits", function()
+    for _, start in ipairs { "\u{feff}", (" "):rep(40) } do
+      local file = shell.write(path "b.json", start .. "[1000000000000000019884624838656, -9007199254740991]")
+      assert.same({ 1e30, 1 - (1 << 53) }, gpu.read(file))
+    end
+  end)
 end)

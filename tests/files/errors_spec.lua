@@ -46,6 +46,7 @@ describe("gpu.read", function()
     refuses_bytes("it is empty", "")
     refuses_bytes("is not .json, .npy, .safetensors, .png or .jpg", "<!DOCTYPE html>")
     refuses_bytes("git lfs pull", "version https://git-lfs.example/spec/v1\n")
+    refuses_bytes("UTF-16", "\xff\xfe{\0}\0")
     refuses_bytes("ZIP archive", "PK\3\4 and so on")
     refuses_bytes("WebP", "RIFF\0\0\0\0WEBPVP8 ")
   end)
@@ -116,14 +117,14 @@ describe("gpu.read", function()
     refuses_bytes("'b' starts at byte 2", file(tensor("a", "U8", 3, 0, 3), tensor("b", "U8", 2, 2, 4)))
     refuses_bytes("duplicate", file(tensor("a", "U8", 2, 0, 2), tensor("a", "U8", 2, 2, 4)))
     refuses_bytes("has dtype C64", file(tensor("a", "C64", 1, 0, 4)))
-    for _, shape in ipairs { "-4", "4.0", '"4"', "null", "[4]" } do
+    for _, shape in ipairs { "-4", "4.5", "4e18", '"4"', "null", "[4]" } do
       refuses_bytes("tensor 'a' has no valid", file(tensor("a", "U8", shape, 0, 4)))
     end
     refuses_bytes("tensor 'a' has no valid", file '"a":1')
     refuses_bytes("not valid JSON", file('"a":' .. ("["):rep(100000)))
     refuses_bytes(
       "at most 2^48 elements",
-      file(tensor("a", "F32", (1 << 62) .. ",0", 0, 0), tensor("b", "U8", 4, 0, 4))
+      file(tensor("a", "F32", (1 << 52) .. ",0", 0, 0), tensor("b", "U8", 4, 0, 4))
     )
   end)
 
