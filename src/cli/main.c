@@ -204,6 +204,36 @@ static void set_arg(lua_State *L, const Command *command) {
   lua_setglobal(L, "arg");
 }
 
+static void report(const char *message) {
+  fflush(stdout);
+  fprintf(stderr, "gputile: %s\n", message);
+}
+
+// os.exit, after the kernels that are queued. The upvalues are Lua's own, and whether the state must be closed.
+static int wait_and_exit(lua_State *L) {
+  lua_settop(L, 2);
+  bool failed = gputile_sync(L);
+  if (failed) report(gputile_error(L));
+  lua_pushvalue(L, lua_upvalueindex(1));
+  if (failed)
+    lua_pushboolean(L, false);
+  else
+    lua_pushvalue(L, 1);
+  lua_pushboolean(L, lua_toboolean(L, 2) || lua_toboolean(L, lua_upvalueindex(2)));
+  lua_call(L, 2, 0);
+  return 0;
+}
+
+// A profile is printed as the state closes.
+static void replace_exit(lua_State *L, bool profiling) {
+  lua_getglobal(L, "os");
+  lua_getfield(L, -1, "exit");
+  lua_pushboolean(L, profiling);
+  lua_pushcclosure(L, wait_and_exit, 2);
+  lua_setfield(L, -2, "exit");
+  lua_pop(L, 1);
+}
+
 static int run_command(lua_State *L) {
   const Command *command = lua_touserdata(L, 1);
   bool has_script = command->script < command->count;
@@ -222,8 +252,7 @@ static int run_command(lua_State *L) {
 
   if (command->version || prompts) puts("gputile " GPUTILE_VERSION " (" LUA_RELEASE ")");
   if (command->info) run_code(L, "print(gpu.info())", "=--info");
-  // The profile is printed as the state closes.
-  if (command->profile) run_code(L, "local exit = os.exit function os.exit(code) exit(code, true) end", "=--profile");
+  replace_exit(L, command->profile);
   if (!command->ignore_environment) run_init(L);
   for (const Action *action = command->actions; action < command->actions + command->action_count; action++) {
     if (action->letter == 'e') run_code(L, action->text, "=(command line)");
@@ -250,10 +279,7 @@ static bool run(Command *command) {
   lua_pushcfunction(L, run_command);
   lua_pushlightuserdata(L, command);
   bool ok = lua_pcall(L, 1, 0, 0) == LUA_OK;
-  if (!ok) {
-    fflush(stdout);
-    fprintf(stderr, "gputile: %s\n", lua_isstring(L, -1) ? lua_tostring(L, -1) : "(error object is not a string)");
-  }
+  if (!ok) report(lua_isstring(L, -1) ? lua_tostring(L, -1) : "(error object is not a string)");
   lua_close(L);
   return ok;
 }

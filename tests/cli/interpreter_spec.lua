@@ -70,9 +70,11 @@ describe("the interpreter", function()
 
   it("fails when the last kernel does, though nothing waits for it", function()
     local code = "gpu.kernel(function(a) assert(a[1] > 0, 'not positive') end):launch(1, gpu.zeros(1))"
-    local _, err, status = shell.run(gputile .. " -e " .. shell.quote(code))
-    assert.matches("^gputile: %(command line%):1: .*not positive", err)
-    assert.equal(1, status)
+    for _, ending in ipairs { "", " os.exit(0)", " os.exit(true, true)" } do
+      local _, err, status = shell.run(gputile .. " -e " .. shell.quote(code .. ending))
+      assert.matches("^gputile: %(command line%):1: .*not positive", err)
+      assert.equal(1, status)
+    end
   end)
 
   it("shows the module's warnings unless they are turned off", function()
