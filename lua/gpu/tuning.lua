@@ -100,7 +100,7 @@ end
 ---@param f fun(config: any, ...): ...
 ---@return function
 function tuning.autotune(given, f)
-  if type(given) ~= "table" or not given[1] then
+  if type(given) ~= "table" or given[1] == nil then
     error "gpu.autotune takes a list of one or more configs first, such as {{tile = 64}, {tile = 128}}"
   end
   if type(f) ~= "function" then
@@ -122,7 +122,7 @@ function tuning.autotune(given, f)
     if not capturing then gpu.sync() end -- an earlier kernel's failure is no config's
 
     -- What the function calls may have changed since a choice was remembered, so that the choice no longer compiles.
-    local holds = config and pcall(capturing and core.rehearse or core.attempt, function() run(config) end)
+    local holds = config ~= nil and pcall(capturing and core.rehearse or core.attempt, function() run(config) end)
     if not holds then
       local function find() return search(configs, device, run) end
       local _ <close> = setmetatable({}, { __close = rewind })
@@ -146,7 +146,7 @@ function tuning.autotune(given, f)
     end
     local device = words.device or gpu.device().id
     local case = device .. " " .. table.concat(words, " ")
-    if chosen[case] then return f(chosen[case], ...) end
+    if chosen[case] ~= nil then return f(chosen[case], ...) end
     return choose_and_run(case, device, ...)
   end
 end

@@ -57,6 +57,18 @@ support.each_device("gpu.autotune", function(device)
     assert.same({ true, false, true }, { searches(1000, 0.5), searches(1024, 1e9), searches(1025, 0.5) })
   end)
 
+  it("takes false as a config", function()
+    local calls = 0
+    local run = gpu.autotune({ false, true }, function(broken)
+      calls = calls + 1
+      assert(not broken)
+    end)
+    run()
+    calls = 0
+    run()
+    assert.equal(1, calls)
+  end)
+
   it("skips a config that does not compile, and says so if none does", function()
     local function work(config, a)
       bump:launch(1, a, 0)
