@@ -96,16 +96,19 @@ local function dtypes_in(first, ...)
   return first.dtype .. " " .. dtypes_in(...)
 end
 
--- Never run. With `by_element` it also calls f under a branch on a tile, which refuses whatever mixes elements.
+-- Never run. With `by_element` it also calls f under a branch on a tile, which refuses whatever combines elements, and
+-- on scalars, which refuse whatever looks at an axis.
 local probe = gpu.kernel(function(f, by_element, ...)
-  local tiles, count = { ... }, select("#", ...)
+  local tiles, scalars, count = { ... }, { ... }, select("#", ...)
   for k in gpu.unroll(1, count) do
     local x = tiles[k]
     if op.kind(x) == "view" then
       tiles[k] = x:gather({ table.unpack(x.shape) }, { mask = gpu.arange(2) > gpu.bid(1) })
+      scalars[k] = tiles[k][1]
     end
   end
   if by_element and gpu.arange(2) > gpu.bid(1) then f(table.unpack(tiles, 1, count)) end
+  if by_element and gpu.bid(1) > 1 then f(table.unpack(scalars, 1, count)) end
   return dtypes_in(f(table.unpack(tiles, 1, count)))
 end, { name = "probe" })
 

@@ -223,6 +223,7 @@ static Value field(Eval *e, const Node *x, const char *name) {
   if (!strcmp(name, "ndim")) return node_value(ir_integer(b, rank_of(x)));
   if (!strcmp(name, "size")) return node_value(size_of(b, x));
   if (!strcmp(name, "strides") && is_view(x)) return by_axis(e, x, stride_of);
+  if (!strcmp(name, "device")) ir_fail(b, "a kernel cannot ask for a device: pass a.device to it as an argument");
   return NIL;
 }
 
