@@ -18,6 +18,6 @@ os.remove(stem)
 os.remove(stem .. ".png")
 assert(#after == #before)
 for i = 1, #before do
-  assert(after:byte(i) == 255 - before:byte(i), i)
+  assert(after:byte(i) == 255 - before:byte(i), "the output is not the negative: IN must have 8 bits, and OUT be a PNG")
 end
 print "ok"

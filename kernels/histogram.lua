@@ -13,10 +13,16 @@ local MOST_COPIES, MOST_COUNTERS = 256, 1 << 20
 -- number of bins: knowing that they are few, a GPU adds up each tile's counts in shared memory first.
 local count = gpu.kernel(function(copies, x, low, high, scale, bound)
   local step = gpu.bid(1)
-  local counts, values = copies[(step - 1) * #copies // gpu.num_blocks(1) + 1], x:load(step, TILE):astype "f64"
-  local bin =
-    gpu.minimum(((values - low) * scale):astype "i32", #counts - 1):clamp(0, op.constant(bound, "the bound") - 1)
-  counts:atomic_add(bin + 1, 1, { mask = x:inside(step, TILE) & values:ge(low) & values:le(high) })
+  local counts, elements = copies[(step - 1) * #copies // gpu.num_blocks(1) + 1], x:load(step, TILE)
+  local values = elements:astype "f64"
+  local place, counted = (values - low) * scale, values:ge(low) & values:le(high)
+  if x.dtype == "f32" then -- the f32 that stands for an edge, such as 0.7, is on it
+    local nearest = place:round()
+    local on_edge = ((low + nearest * ((high - low) / #counts)):astype "f32" - elements):eq(0)
+    place, counted = gpu.where(on_edge, nearest, place), counted | on_edge & nearest:ge(0) & nearest:le(#counts)
+  end
+  local bin = gpu.minimum(place:astype "i32", #counts - 1):clamp(0, op.constant(bound, "the bound") - 1)
+  counts:atomic_add(bin + 1, 1, { mask = x:inside(step, TILE) & counted })
 end, { name = "histogram" })
 
 return function(x, bins, low, high, options)

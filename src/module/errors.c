@@ -31,9 +31,13 @@ void fail(lua_State *L, const char *format, ...) {
   fail_with(L, &error);
 }
 
-// What follows a leading "chunk:line: ", or NULL.
+// Whether a message has plainly gone on to its words here, in which "cuda:0: " or a quoted path is no position.
+static bool is_prose(const char *at) { return !strncmp(at, ": ", 2) || !strncmp(at, " '", 2); }
+
+// What follows a leading "chunk:line: ", or NULL. The name of a chunk that is a string, in brackets, may hold anything.
 static const char *after_position(const char *message) {
   for (size_t i = 0; i < LUA_IDSIZE && message[i] && message[i] != '\n'; i++) {
+    if (*message != '[' && is_prose(message + i)) break;
     size_t digits = message[i] == ':' ? strspn(message + i + 1, "0123456789") : 0;
     if (digits && !strncmp(message + i + 1 + digits, ": ", 2)) return message + i + digits + 3;
   }

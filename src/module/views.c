@@ -11,7 +11,7 @@ static const char *show_shape(lua_State *L, const Strided *view) { return show_l
 static int check_axis(lua_State *L, int rank) { return resolve_axis(L, check_integer(L, 2, "the axis"), rank); }
 
 static int check_only_list(lua_State *L, const char *method, const char *what, int64_t items[MAX_RANK]) {
-  if (!lua_isnoneornil(L, 3)) fail(L, "a:%s takes %s as one table: write a:%s{2, 1}", method, what, method);
+  if (!lua_isnoneornil(L, 3)) fail(L, "a:%s takes %s as one table: write a:%s{...}, with braces", method, what, method);
   return check_list(L, 2, what, items);
 }
 

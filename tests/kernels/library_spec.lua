@@ -54,7 +54,11 @@ end
 local function check_histogram(x, bins, low, high)
   local want = each(flat(gpu.zeros(bins, "i64")), math.abs)
   for _, value in ipairs(flat(x)) do
-    if value >= low and value <= high then
+    local edge = math.floor((value - low) * bins / (high - low) + 0.5)
+    local rounded = string.unpack("f", string.pack("f", low + edge * (high - low) / bins))
+    if x.dtype == "f32" and value == rounded and edge >= 0 and edge <= bins then
+      want[math.min(edge + 1, bins)] = want[math.min(edge + 1, bins)] + 1
+    elseif value >= low and value <= high then
       local bin = math.min(math.floor((value - low) * bins / (high - low)) + 1, bins)
       want[bin] = want[bin] + 1
     end
@@ -163,6 +167,12 @@ plain.on_cpu("gpu.histogram", function()
     end
   end)
 
+  it("takes the f32 that is nearest to an edge as on it", function()
+    same({ 1, 1, 1, 1, 1, 1, 1, 1, 1, 2 }, gpu.histogram(gpu.arange(0, 10) / 10, 10, 0, 1))
+    same({ 1, 1 }, gpu.histogram(gpu.array { 0.6999999, 0.7, 0.8, 0.8000001 }, 2, 0.7, 0.8))
+    same({ 0, 1 }, gpu.histogram(gpu.array { -math.huge, 1e-9, math.huge }, 2, -1e300, 1e300))
+  end)
+
   it("checks its arguments", function()
     fails("from 1 to 2^30 bins", function() gpu.histogram(gpu.ones(1), 0, 0, 1) end)
     fails("finite and rising, not 1 and 1", function() gpu.histogram(gpu.ones(1), 2, 1, 1) end)
@@ -226,5 +236,13 @@ describe("the kernel library, with 99 KB of shared memory", function()
       print(gpu.softmax(gpu.ones({ 1, 32768 }, "f64")):sum(), gpu.attention(keys:slice(3, 1, 1), keys, keys):sum())]]
     local command = "env -u GPUTILE_DEVICE build/gputile -e " .. support.quote(source)
     assert.equal("1.0\t128.0\n", (support.on_standin(command, { STANDIN_CAPABILITY = "8.6" })))
+  end)
+end)
+
+support.each_gpu("operands on two devices", function(device)
+  it("are refused at the user's line, in either order", function()
+    local here, there = gpu.ones({ 2, 2 }, { device = "cpu" }), gpu.ones({ 2, 2 }, { device = device })
+    fails("one array is on cpu", function() gpu.matmul(here, there) end)
+    fails("another on cpu", function() gpu.matmul(there, here) end)
   end)
 end)
