@@ -78,6 +78,8 @@ support.each_device("gpu.attention", function()
       heads = 4,
       shared = 2,
     },
+    ["takes a width that ends inside a step"] = { dtype = "bf16", queries = 70, keys = 140, width = 72 },
+    ["takes wide heads"] = { dtype = "f16", queries = 70, keys = 140, width = 192, causal = true },
     ["takes a negative scale"] = { dtype = "f64", queries = 5, keys = 40, width = 8, scale = -0.5 },
     ["takes one query"] = { dtype = "bf16", queries = 1, keys = 300, length = 200, width = 64, heads = 2 },
     ["splits one query's keys"] = { dtype = "f32", queries = 1, keys = 2100, width = 16 },

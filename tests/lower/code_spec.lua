@@ -66,6 +66,22 @@ describe("a small product", function()
   end)
 end)
 
+describe("a product whose sides are no power of two", function()
+  it("spends no instruction on padding, and keeps the copy engine", function()
+    gpu.use "cpu"
+    local kernel = gpu.kernel(
+      function(a, b, c) c:store({ 1, 1 }, gpu.matmul(a:load({ 1, 1 }, { 64, 48 }), b:load({ 1, 1 }, { 48, 192 }))) end
+    )
+    local function matrix() return gpu.zeros({ 256, 256 }, "bf16") end
+    local ptx = kernel:compile("sm_90a", matrix(), matrix(), matrix()).ptx
+    local function count(pattern) return select(2, ptx:gsub(pattern, "")) end
+    assert.same(
+      { 48 // 16, 1 + 192 // 64, 192 // 64 },
+      { count "m64n192k16", count "tensor%.2d%.shared", count "tensor%.2d%.global" }
+    )
+  end)
+end)
+
 describe("the examples' kernels", function()
   for _, arch in ipairs { "sm_80", "sm_90a" } do
     it("compile for " .. arch .. " with no spill, and no complaint from ptxas", function()
