@@ -8,6 +8,8 @@ local side_for = require("gpu.elementwise").side_for
 
 local TILE, WARPS = 8192, 8
 local MOST_COPIES, MOST_COUNTERS = 256, 1 << 20
+local LARGEST_F32 <const> = 0x1.fffffep127
+local NEARLY_HALF <const> = (1 << 28) - (1 << 8) -- of an f32's last place, in the bits of an f64
 
 -- Each stretch of x has a copy of the counts, so that the cores of a CPU do not fight over one. `bound` is at least the
 -- number of bins: knowing that they are few, a GPU adds up each tile's counts in shared memory first.
@@ -15,13 +17,13 @@ local count = gpu.kernel(function(copies, x, low, high, scale, bound)
   local step = gpu.bid(1)
   local counts, elements = copies[(step - 1) * #copies // gpu.num_blocks(1) + 1], x:load(step, TILE)
   local values = elements:astype "f64"
-  local place, counted = (values - low) * scale, values:ge(low) & values:le(high)
+  local counted = values:ge(low) & values:le(high)
   if x.dtype == "f32" then -- the f32 that stands for an edge, such as 0.7, is on it
-    local nearest = place:round()
-    local on_edge = ((low + nearest * ((high - low) / #counts)):astype "f32" - elements):eq(0)
-    place, counted = gpu.where(on_edge, nearest, place), counted | on_edge & nearest:ge(0) & nearest:le(#counts)
+    counted = elements:ge(math.max(low, -LARGEST_F32)) & elements:le(math.min(high, LARGEST_F32))
+    values = (values:bitcast "i64" + gpu.where(elements:lt(0), -NEARLY_HALF, NEARLY_HALF)):bitcast "f64"
   end
-  local bin = gpu.minimum(place:astype "i32", #counts - 1):clamp(0, op.constant(bound, "the bound") - 1)
+  local bin =
+    gpu.minimum(((values - low) * scale):astype "i32", #counts - 1):clamp(0, op.constant(bound, "the bound") - 1)
   counts:atomic_add(bin + 1, 1, { mask = x:inside(step, TILE) & counted })
 end, { name = "histogram" })
 
