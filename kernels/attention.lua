@@ -9,6 +9,7 @@ local LOG2E = 1 / math.log(2)
 local LOWEST = -3e38 -- the top score before any key: finite, so that it can be subtracted from
 local HEADROOM = 8 -- weights may reach 2^8 before a row's sums are rescaled, so most steps rescale nothing
 local SHORTEST_PART = 512 -- of the keys, when they are split to give the multiprocessors more blocks
+local TALL_GAIN = 1.1 -- of tiles of 256 queries over those of 128, as measured on an H100
 
 local function sums_for(q) return q.dtype == "f64" and "f64" or "f32" end
 
@@ -110,15 +111,22 @@ local function attend_one(q, k, v, out, length, scale)
 end
 
 ---@param q gpu.Array
----@param queries integer
+---@param shape integer[] of the result
 ---@param width integer the greater of the keys' and the values'
+---@param causal boolean
 ---@return integer queries, integer keys
-local function tiles_for(q, queries, width)
-  local hopper, half = operands.devices[q.device].arch == "sm_90a", q.dtype:find "f16"
+local function tiles_for(q, shape, width, causal)
+  local device, batch, heads, queries = operands.devices[q.device], table.unpack(shape)
+  local hopper, half = device.arch == "sm_90a", q.dtype:find "f16"
   if not half then return width > 128 and 16 or 32, width > 128 and 16 or 32 end
   if width > (hopper and 256 or 128) then return 64, 32 end
   if queries <= 64 then return 64, 64 end
-  return 128, hopper and width <= 128 and 128 or 64
+  if not hopper or width > 128 then return 128, 64 end
+  if width > 64 or causal then return 128, 128 end
+  -- Narrow heads leave registers for twice the queries, if those still fill the multiprocessors.
+  local function time(rows) return cdiv(cdiv(queries, rows) * heads * batch, device.multiprocessors) * rows end
+  if time(256) < TALL_GAIN * time(128) then return 256, 64 end
+  return 128, 128
 end
 
 ---@param q gpu.Array
@@ -167,10 +175,10 @@ return function(q, k, v, options)
   if out.size > 0 and shape[3] == 1 then
     attend_one(q, k, v, out, length, scale)
   elseif out.size > 0 then
-    local TM, TN = tiles_for(q, shape[3], math.max(width, shape[4]))
+    local causal = options.causal and true or false
+    local TM, TN = tiles_for(q, shape, math.max(width, shape[4]), causal)
     local late, early = scale > 0 and scale or 1.0, scale <= 0 and scale
-    local grid, causal = { cdiv(shape[3], TM), shape[2], shape[1] }, options.causal and true or false
-    by_tiles:launch(grid, q, k, v, out, length, causal, late, early, TM, TN)
+    by_tiles:launch({ cdiv(shape[3], TM), shape[2], shape[1] }, q, k, v, out, length, causal, late, early, TM, TN)
   end
   return operands.deliver(out, options.out)
 end

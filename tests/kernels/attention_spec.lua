@@ -50,7 +50,7 @@ local function check(case)
   end
 end
 
-support.each_device("gpu.attention", function()
+support.each_device("gpu.attention", function(device)
   for title, case in pairs {
     ["aligns the last query with the last key"] = {
       dtype = "bf16",
@@ -79,6 +79,13 @@ support.each_device("gpu.attention", function()
       shared = 2,
     },
     ["takes a width that ends inside a step"] = { dtype = "bf16", queries = 70, keys = 140, width = 72 },
+    ["takes many narrow heads"] = {
+      dtype = "bf16",
+      queries = 250,
+      keys = 70,
+      width = 16,
+      heads = device == "cpu" and 2 or gpu.device().multiprocessors,
+    },
     ["takes wide heads"] = { dtype = "f16", queries = 70, keys = 140, width = 192, causal = true },
     ["takes a negative scale"] = { dtype = "f64", queries = 5, keys = 40, width = 8, scale = -0.5 },
     ["takes one query"] = { dtype = "bf16", queries = 1, keys = 300, length = 200, width = 64, heads = 2 },
