@@ -168,14 +168,8 @@ return function(a, b, options)
         left, full = matrix, { rows, full[#full] }
       end
     end
-    multiply(
-      left,
-      right,
-      a.ndim == 2 and b.ndim == 2 and c or c:reshape(full),
-      dtype,
-      sums,
-      options.tf32 and true or false
-    )
+    local matrices = a.ndim == 2 and b.ndim == 2 and c or c:reshape(full)
+    multiply(left, right, matrices, dtype, sums, options.tf32 and true or false)
   end
   return operands.deliver(c, out)
 end
