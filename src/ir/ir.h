@@ -175,7 +175,7 @@ Kernel *ir_kernel(Arena *arena, const char *name);
 // A copy to transform, in another arena. It shares names, places and messages, so the original must outlive it.
 Kernel *ir_copy_kernel(Arena *arena, const Kernel *kernel);
 static inline bool ir_changes_memory(Op op, const Attributes *at) {
-  return op_has(op, WRITES) && !(op == OP_ATOMIC && at->atomic == ATOMIC_LOAD);
+  return op_has(op, WRITES) && !(op == OP_ATOMIC && at && at->atomic == ATOMIC_LOAD);
 }
 void ir_note_accesses(Kernel *kernel);
 

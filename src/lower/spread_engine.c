@@ -45,7 +45,7 @@ Shared spread_fill(Spreader *s, const Node *load) {
   Ring *ring = load->lowered->ring;
   ring->map = add_map(s, load, shape, inner, swizzle.width);
   const TensorMapRecipe *recipe = &s->l->plan.tensor_maps.items[ring->map];
-  int count = (shape->sides[inner] + recipe->box[0] - 1) / recipe->box[0];
+  int count = (shape->sides[inner] * dtype_bytes(load->type.dtype) + swizzle.width - 1) / swizzle.width;
   ring->filled_bytes = count * dtype_bytes(load->type.dtype);
   for (int i = 0; i < recipe->rank; i++) ring->filled_bytes *= recipe->box[i];
   Node *panels = register_numbers(s, count), *steps[MAX_RANK] = {0};
