@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 import triton_kernels
-from contest import convolved, OURS, randn
+from contest import OURS, convolved, randn
 from table import at_least, row
 
 LENGTH = 1 << 27

@@ -271,7 +271,7 @@ static int run_command(lua_State *L) {
 static bool run(Command *command) {
   lua_State *L = luaL_newstate();
   if (!L) {
-    fputs("gputile: not enough memory\n", stderr);
+    report("not enough memory");
     return false;
   }
   Warnings warnings = {.level = SHOW_MODULE};

@@ -28,8 +28,6 @@ static void note_lifetimes(Allocator *a, Region *region) {
   }
 }
 
-static int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
-
 // `live` is in the order of its offsets.
 static int first_fit(const Nodes *live, const Buffer *buffer, int offset) {
   offset = round_up(offset, buffer->alignment);

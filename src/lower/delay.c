@@ -76,7 +76,7 @@ static void delay(Lowering *l, Node *loop, Node *first, Node *last) {
   if (ir_is_inside(last->operands[WGMMA_ACC], loop)) skip_ones(l, last->operands[WGMMA_ACC]);
 
   Builder inside = ir_after(l->kernel, first);
-  Node *enabled = has_run(&inside, body->parameters.items[0]);
+  Node *enabled = has_run(&inside, counter_of(loop));
   old_acc->replacement = start_delayed(l, &inside, loop, last, acc, carried_a, enabled);
   Node *rebuilt = ir_for(&b, loop->operands[0], firsts.items, body), **carried = rebuilt->results.items;
   rebuilt->lowered = loop->lowered;

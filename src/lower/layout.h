@@ -27,6 +27,8 @@ typedef struct Layout {
 static inline int log2_ceil(int64_t n) { return n <= 1 ? 0 : 64 - __builtin_clzll((uint64_t)n - 1); }
 static inline int min_int(int a, int b) { return a < b ? a : b; }
 static inline int max_int(int a, int b) { return a > b ? a : b; }
+static inline int divide_up(int x, int divisor) { return (x + divisor - 1) / divisor; }
+static inline int round_up(int x, int multiple) { return divide_up(x, multiple) * multiple; }
 
 static inline int most_vector_bits(DType dtype) { return log2_ceil(VECTOR_BYTES / dtype_bytes(dtype)); }
 

@@ -42,7 +42,7 @@ static bool fits(const Lowering *l) { return l->plan.shared_bytes <= l->target.s
 static bool spend_less(const Lowering *l, Budget *budget) {
   int excess = l->plan.shared_bytes - l->target.shared_bytes;
   if (budget->stages > 2 && l->stage_bytes)
-    budget->stages = max_int(2, budget->stages - (excess + l->stage_bytes - 1) / l->stage_bytes);
+    budget->stages = max_int(2, budget->stages - divide_up(excess, l->stage_bytes));
   else if (l->uses_outbox)
     budget->outbox = false;
   else if (l->uses_side_loads)

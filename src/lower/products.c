@@ -177,8 +177,7 @@ static void plan_wgmma(const Planner *p, const Node *mma, Product *product) {
   int column_bits = side_bits(mma, 1);
   while (layout->threads.count < p->l->thread_bits)
     linear_push(&layout->threads, column_bits > NARROWEST_SHARE_BITS ? axis_bit(d.shape, 1, --column_bits) : 0);
-  int needed = (d.shape->sides[1] + COLUMN_STEP - 1) / COLUMN_STEP * COLUMN_STEP;
-  product->columns = min_int(1 << min_int(column_bits, WIDEST_BITS), needed);
+  product->columns = min_int(1 << min_int(column_bits, WIDEST_BITS), round_up(d.shape->sides[1], COLUMN_STEP));
   // ptxas 13.0 may reuse the registers of an `a` that a later trip still needs, so such an `a` goes by shared memory.
   int steps = 256;
   product->a_in_registers = !suits_wgmma(p->l, mma, 0) && is_renewed(p, mma->operands[0], enclosing_loop(mma), &steps);

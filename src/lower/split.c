@@ -35,7 +35,7 @@ static void split_node(Node *mma, void *context) {
   int axes[2];
   if (mma->op != OP_MMA || !repeatable_load(l, mma, 0, &axes[0]) || !repeatable_load(l, mma, 1, &axes[1])) return;
   int depth = depth_of(mma), side = depth, halvings = 0;
-  int bytes = dtype_bytes(mma->operands[0]->type.dtype) *
+  int bytes = dtype_bytes(input_of(mma)) *
               (shape_size(&mma->operands[0]->type.shape) + shape_size(&mma->operands[1]->type.shape));
   int wanted = l->budget.halvings ? max_int(l->budget.halvings, log2_ceil(bytes / LARGEST_PART_BYTES)) : 0;
   for (; halvings < wanted && side % 2 == 0 && side > SHORTEST_PART; halvings++) side /= 2;

@@ -6,10 +6,11 @@ static int add_map(Spreader *s, const Node *access, const Shape *box, int inner,
   const Node *view = access->operands[0];
   TensorMapRecipe recipe = {.array = view->at.index, .swizzle_bytes = width > VECTOR_BYTES ? width : 0};
   unsigned listed = 0;
+  int outermost = inner == 0 ? 1 : 0;
   for (int turn = 0; turn <= box->rank; turn++) {
     int axis = turn ? box->rank - turn : inner;
     if (turn && axis == inner) continue;
-    int side = axis == (inner == 0) ? box->sides[axis] : 1 << axis_bits(box, axis);
+    int side = axis == outermost ? box->sides[axis] : 1 << axis_bits(box, axis);
     recipe.box[recipe.rank] = turn ? side : width / dtype_bytes(view->type.dtype);
     listed |= 1U << (recipe.axes[recipe.rank++] = (int)view->at.axes[axis]);
   }
@@ -45,7 +46,7 @@ Shared spread_fill(Spreader *s, const Node *load) {
   Ring *ring = load->lowered->ring;
   ring->map = add_map(s, load, shape, inner, swizzle.width);
   const TensorMapRecipe *recipe = &s->l->plan.tensor_maps.items[ring->map];
-  int count = (shape->sides[inner] * dtype_bytes(load->type.dtype) + swizzle.width - 1) / swizzle.width;
+  int count = divide_up(shape->sides[inner] * dtype_bytes(load->type.dtype), swizzle.width);
   ring->filled_bytes = count * dtype_bytes(load->type.dtype);
   for (int i = 0; i < recipe->rank; i++) ring->filled_bytes *= recipe->box[i];
   Node *panels = register_numbers(s, count), *steps[MAX_RANK] = {0};

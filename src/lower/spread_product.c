@@ -48,7 +48,7 @@ static Linear step_positions(const Node *mma, int operand, int step_bits) {
 }
 
 // Steps that would see only padding are left out.
-static int step_count(const Node *mma, int step_bits) { return ((depth_of(mma) - 1) >> step_bits) + 1; }
+static int step_count(const Node *mma, int step_bits) { return divide_up(depth_of(mma), 1 << step_bits); }
 
 // From the accumulator's register bits, `first` on, to the positions in an operand that they need.
 static Linear needed_positions(const Node *mma, int operand, int first) {
