@@ -1,7 +1,7 @@
 // `gpu.core`: what the library's Lua needs from C and scripts are not promised.
 #include <string.h>
 
-#include "module/array.h"
+#include "module/recipes.h"
 
 static int core_is_array(lua_State *L) {
   lua_pushboolean(L, to_array(L, 1) != NULL);
@@ -22,11 +22,9 @@ static int core_apply(lua_State *L) {
 }
 
 int open_core(lua_State *L) {
-  static const luaL_Reg functions[] = {{"is_array", core_is_array},
-                                       {"apply", core_apply},
-                                       {"capturing", core_capturing},
-                                       {"uncaptured", core_uncaptured},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"is_array", core_is_array},         {"apply", core_apply},
+                                       {"capturing", core_capturing},       {"uncaptured", core_uncaptured},
+                                       {"with_recipes", core_with_recipes}, {NULL, NULL}};
   luaL_newlib(L, functions);
   luaL_setfuncs(L, operand_functions, 0);
   luaL_setfuncs(L, measure_core_functions, 0);

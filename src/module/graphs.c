@@ -16,6 +16,7 @@ typedef struct LuaGraph {
 } LuaGraph;
 
 void refuse_in_capture(lua_State *L, const Runtime *runtime, const char *what) {
+  if (runtime->observer) runtime->observer->note(runtime->observer, NULL);
   if (runtime->capture)
     fail(L, "cannot %s inside gpu.capture, which records work without running it: do that after g:launch()", what);
 }

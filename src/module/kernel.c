@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "front/front.h"
+#include "module/recipes.h"
 #include "runtime/environment.h"
 #include "runtime/work.h"
 
@@ -57,6 +58,7 @@ static Program *find_program(lua_State *L, const LuaKernel *kernel, Arguments *a
     keep_in_capture(L, -1);
     lua_pop(L, 1);
   }
+  if (runtime->observer) keep_in_recipe(L, runtime, kernel->front, variant);
   if (variant->compiled) return variant->compiled;
   Error error;
   if (!(variant->compiled = program_new(runtime, variant->kernel, &error))) fail_with(L, &error);

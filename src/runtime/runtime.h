@@ -7,6 +7,11 @@
 
 enum { MAX_BACKENDS = 4, MAX_DEVICES = 1 + 64 };
 
+// Is told of all work that is queued, and with NULL of each time that the host waits or reads data.
+typedef struct WorkObserver {
+  void (*note)(struct WorkObserver *observer, const Work *work);
+} WorkObserver;
+
 struct Runtime {
   bool check, verify;  // GPUTILE_CHECK and GPUTILE_VERIFY
   bool report_profile; // GPUTILE_PROFILE
@@ -27,6 +32,7 @@ struct Runtime {
   struct Graph *capture;   // may be NULL
   struct Journal *journal; // may be NULL
   struct WorkTrace *trace; // may be NULL
+  WorkObserver *observer;  // may be NULL
   int rehearsals;          // under way: their work will be undone, so it prints nothing
   Profile profile;
   // Asked now and then while the calling thread runs a kernel; true abandons it.

@@ -71,6 +71,7 @@ static __attribute__((noinline)) bool queue_other(const Work *work, Error *error
 bool work_queue(const Work *work, Error *error) {
   Device *device = work->device;
   Runtime *runtime = device->runtime;
+  if (runtime->observer) runtime->observer->note(runtime->observer, work);
   if (runtime->capture) return graph_record(runtime->capture, work, error);
   if (runtime->trace) {
     if (!trace_note(runtime->trace, work, error)) return false;
