@@ -28,7 +28,8 @@ def cases(folder):
         yield json.dumps({"prompt": prompt, "ids": ids, "greedy": greedy}, ensure_ascii=False)
 
 
-torch.set_grad_enabled(False)
-lists = {name: ",\n  ".join(cases(f"{sys.argv[1]}/{name}")) for name in ("distilgpt2", "gpt2")}
-members = [f'"{name}": [\n  {text}]' for name, text in lists.items()]
-print(f'{{"transformers": "{transformers.__version__}"', *members, sep=",\n ", end="}\n")
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    lists = {name: ",\n  ".join(cases(f"{sys.argv[1]}/{name}")) for name in ("distilgpt2", "gpt2")}
+    members = [f'"{name}": [\n  {text}]' for name, text in lists.items()]
+    print(f'{{"transformers": "{transformers.__version__}"', *members, sep=",\n ", end="}\n")
