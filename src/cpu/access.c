@@ -38,7 +38,17 @@ static bool run_checked_view(const Step *step, Thread *thread) {
   return run_view(step, thread);
 }
 
+// A view of one element that is only loaded and stored, as in a scalar loop, is never made: see plan_element_access.
+static bool is_unmade(const StepPlanner *p, const Node *view) {
+  return !view_rank(view) && view->operand_count > 1 && !p->lives[view->id].other_uses && !p->program->checked;
+}
+
 void plan_view(StepPlanner *p, const Node *node) {
+  if (is_unmade(p, node)) {
+    for (int i = 0; i < node->operand_count; i++)
+      keep_until(&p->values[node->operands[i]->id], p->lives[node->id].last_use);
+    return;
+  }
   ViewPlan *plan = NEW(p->arena, ViewPlan, 1);
   *plan = (ViewPlan){node, view_rank(node), node->operand_count - 1 - 2 * view_rank(node),
                      .bytes = dtype_bytes(node->type.dtype)};
@@ -333,10 +343,48 @@ static TileAccess *describe_access(StepPlanner *p, const Node *node) {
   return access;
 }
 
+// The array's address, and then its strides in bytes.
+static bool run_array(const Step *step, Thread *thread) {
+  const Node *view = step->plan;
+  const Strided *array = thread->launch->arguments->arrays[view->at.index];
+  U64 *out = &AT(U64, step->out);
+  *out++ = (uintptr_t)array->data;
+  for (int axis = 1; axis < view->operand_count; axis++)
+    *out++ = (U64)array->strides[axis - 1] * (U64)dtype_bytes(view->type.dtype);
+  return true;
+}
+
+// The interpreter does all of it, with no call.
+static void plan_element_access(StepPlanner *p, const Node *node) {
+  const Node *view = access_view(node);
+  bool loads = node->op == OP_LOAD;
+  size_t array = new_slot(p, (size_t)view->operand_count * sizeof(U64)), base = array;
+  add_setup_step(p, (Step){run_array, array, .plan = view});
+  Location value =
+      loads ? new_value(p, node->type.dtype, &node->type.shape) : value_of(p, node->operands[ACCESS_VALUES]);
+  size_t valid = value_of(p, view->operands[0]).offset,
+         other = value_of(p, node->operands[loads ? LOAD_PAD : ACCESS_MASK]).offset;
+  for (int axis = 1; axis < view->operand_count; axis++) {
+    bool last = axis == view->operand_count - 1;
+    Step step = {.out = last ? value.offset : new_slot(p, sizeof(U64)),
+                 .in = {base, value_of(p, view->operands[axis]).offset, array + (size_t)axis * sizeof(U64)}};
+    int place = add_instruction(
+        p, last ? sized_code(loads ? CODE_READ : CODE_WRITE, dtype_bytes(view->type.dtype)) : CODE_ADDRESS, step);
+    p->steps->list.items[place].valid = valid, p->steps->list.items[place].other = other;
+    base = step.out;
+  }
+  if (loads) bind_value(p, node, value);
+  p->tail = 0;
+}
+
 void plan_access(StepPlanner *p, const Node *node) {
   Op op = node->op;
   bool scattered = (op == OP_GATHER || op == OP_SCATTER) && shape_size(&node->operands[ACCESS_MASK]->type.shape) > 1;
   if (op_has(op, WRITES)) settle_all(p);
+  if (is_unmade(p, access_view(node))) {
+    plan_element_access(p, node);
+    return;
+  }
   TileAccess *access = scattered && !p->program->checked ? NULL : describe_access(p, node);
   if (p->program->checked) add_step(p, (Step){run_check, new_slot(p, sizeof(U64)), .plan = access}, 64 * access->size);
   if (scattered) {

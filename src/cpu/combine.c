@@ -118,6 +118,7 @@ static void plan_combining_region(StepPlanner *p, const Node *node, Combine *c, 
     *(i < c->count ? &c->tracks[i].a : &c->tracks[i - c->count].b) = value.offset;
   }
   Steps *outer = p->steps;
+  p->landing = 0;
   p->steps = &c->region;
   p->lanes = &lanes;
   plan_region(p, region);
@@ -126,6 +127,7 @@ static void plan_combining_region(StepPlanner *p, const Node *node, Combine *c, 
   add_instruction(p, CODE_END, (Step){0});
   p->lanes = NULL;
   p->steps = outer;
+  p->landing = outer->list.count;
 }
 
 static void plan_rows(StepPlanner *p, const Node *node, Combine *c) {

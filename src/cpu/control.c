@@ -4,8 +4,21 @@
 #include "cpu/elements.h"
 #include "cpu/program.h"
 
-// Copies each source to its target as if all at once.
-static void plan_moves(StepPlanner *p, const Location *targets, Node *const *sources, int count) {
+// Has the arithmetic that gives a scalar write it to `to`, if that is sure to run and nothing after it uses either.
+static bool redirect(StepPlanner *p, size_t to, size_t from) {
+  for (int place = p->steps->list.count - 1; place >= p->landing; place--) {
+    Instruction *at = &p->steps->list.items[place];
+    if (at->code < CODE_ADDRESS) return false;
+    if (at->step.out == from && at->code >= FIRST_SCALAR) return at->step.out = to, true;
+    const size_t used[] = {at->step.out, at->step.in[0], at->step.in[1], at->step.in[2], at->valid, at->other};
+    for (int i = 0; i < COUNT_OF(used); i++)
+      if (used[i] == to || used[i] == from) return false;
+  }
+  return false;
+}
+
+// Copies each source to its target as if all at once. The slot `spared` is still needed afterwards.
+static void plan_moves(StepPlanner *p, const Location *targets, Node *const *sources, int count, size_t spared) {
   Location *from = NEW(p->arena, Location, count);
   for (int i = 0; i < count; i++) {
     from[i] = value_of(p, sources[i]);
@@ -13,8 +26,23 @@ static void plan_moves(StepPlanner *p, const Location *targets, Node *const *sou
     for (int j = 0; j < i; j++) overwritten |= from[i].offset == targets[j].offset;
     if (overwritten) from[i] = dense_copy(p, &from[i]);
   }
-  for (int i = 0; i < count; i++)
-    if (from[i].offset != targets[i].offset) plan_copy(p, &targets[i], &from[i]);
+  for (int i = 0; i < count; i++) {
+    bool alone = !targets[i].buffer && from[i].offset != spared;
+    for (int j = 0; j < count && alone; j++)
+      alone = j == i || (from[j].offset != from[i].offset && from[j].offset != targets[i].offset);
+    if (from[i].offset != targets[i].offset && !(alone && redirect(p, targets[i].offset, from[i].offset)))
+      plan_copy(p, &targets[i], &from[i]);
+  }
+}
+
+// Gives the place of a jump that is taken unless the bool is true: if possible, the arithmetic that has just given it.
+static int jump_unless(StepPlanner *p, size_t condition) {
+  int last = p->steps->list.count - 1;
+  const Instruction *at = last >= p->landing ? &p->steps->list.items[last] : NULL;
+  if (!at || at->code < FIRST_SCALAR || at->step.out != condition)
+    last = add_instruction(p, CODE_JUMP_UNLESS, (Step){.in = {condition}});
+  p->landing = last + 1;
+  return last;
 }
 
 // ---- IF
@@ -42,7 +70,7 @@ void plan_if(StepPlanner *p, const Node *node) {
   int count = node->results.count;
   Location condition = value_of(p, node->operands[0]), *results = NEW(p->arena, Location, count);
   for (int i = 0; i < count; i++) results[i] = place_result(p, node, results, i);
-  int jump = add_instruction(p, CODE_JUMP_UNLESS, (Step){.in = {condition.offset}});
+  int jump = jump_unless(p, condition.offset);
   for (int i = 0; i < 2; i++) {
     if (i && !count && !node->regions[1]->first) break;
     if (i) {
@@ -51,7 +79,7 @@ void plan_if(StepPlanner *p, const Node *node) {
       jump = past;
     }
     plan_region(p, node->regions[i]);
-    plan_moves(p, results, node->regions[i]->yields.items, count);
+    plan_moves(p, results, node->regions[i]->yields.items, count, 0);
   }
   land_jump(p, jump);
   for (int i = 0; i < count; i++) bind_value(p, node->results.items[i], results[i]);
@@ -96,7 +124,7 @@ void plan_for(StepPlanner *p, const Node *node) {
   Location go_on = value_of(p, region->yields.items[0]);
   int first = 1;
   for (int i = 1; i < count; i++) first &= go_on.offset != carried[i].offset; // or the moves would overwrite it
-  plan_moves(p, carried + first, region->yields.items + first, count - first);
+  plan_moves(p, carried + first, region->yields.items + first, count - first, go_on.offset);
   if (p->program->may_wait && !go_on.uniform) add_step(p, (Step){run_yield, .in = {counter.offset}}, 0);
   size_t cost = (size_t)(STEP_COST + p->steps->cost - outer_cost);
   Step step = {.out = counter.offset, .in = {trips.offset, first ? go_on.offset : carried[0].offset, cost}};
@@ -188,7 +216,7 @@ void plan_check(StepPlanner *p, const Node *node) {
   }
   const Location *suspect = &report->values[CHECK_SUSPECT];
   size_t size = is_splat(suspect) ? 1 : (size_t)shape_size(&suspect->shape);
-  int jump = size == 1 ? add_instruction(p, CODE_JUMP_UNLESS, (Step){.in = {suspect->offset}}) : -1;
+  int jump = size == 1 ? jump_unless(p, suspect->offset) : -1;
   add_step(p, (Step){run_element_check, .in = {suspect->offset, size}, .plan = report}, 0);
   if (size == 1) land_jump(p, jump);
 }

@@ -3,7 +3,7 @@
 
 #include "cpu/program.h"
 
-enum { SMALL_PLANE = 32 }; // elements
+enum { SMALL_PLANE = 32, LONG_GROUP = 64 }; // elements
 
 static void copy_axes(const Loops *loops, char *to, const char *from, const CopyAxis *axes, int count, int bytes) {
   if (count == 2) {
@@ -13,6 +13,60 @@ static void copy_axes(const Loops *loops, char *to, const char *from, const Copy
   for (int64_t i = 0; i < axes->side; i++)
     copy_axes(loops, to + i * axes->to, from + i * axes->from, axes + 1, count - 1, bytes);
 }
+
+// ---- Transpositions of short axes, which fill vectors only together
+
+enum { ROWS, COLUMNS };
+
+typedef struct Groups {
+  Listed lists[2];
+  CopyAxis others[MAX_RANK];
+  int count, bytes;
+} Groups;
+
+// Moves one of the other axes into the group, if one continues it.
+static bool extend(Groups *groups, int which) {
+  Listed *list = &groups->lists[which];
+  for (CopyAxis *axis = groups->others; axis < groups->others + groups->count && list->count < LONG_GROUP; axis++) {
+    int64_t along = which == ROWS ? axis->from : axis->to, step = which == ROWS ? axis->to : axis->from;
+    if (along != (int64_t)list->count * groups->bytes || list->count * axis->side > MOST_LISTED) continue;
+    for (int i = list->count; i < list->count * axis->side; i++)
+      list->offsets[i] = list->offsets[i - list->count] + step;
+    list->count *= (int)axis->side;
+    memmove(axis, axis + 1, (size_t)(groups->others + --groups->count - axis) * sizeof *axis);
+    return true;
+  }
+  return false;
+}
+
+static void transpose_groups(const Loops *loops, char *to, const char *from, const Groups *groups, int done) {
+  if (done == groups->count) {
+    loops->transpose(to, from, &groups->lists[ROWS], &groups->lists[COLUMNS], groups->bytes);
+    return;
+  }
+  const CopyAxis *axis = &groups->others[done];
+  for (int64_t i = 0; i < axis->side; i++)
+    transpose_groups(loops, to + i * axis->to, from + i * axis->from, groups, done + 1);
+}
+
+static __attribute__((noinline)) bool copy_by_groups(const Loops *loops, char *to, const char *from,
+                                                     const CopyAxis *axes, int count, int bytes) {
+  Groups groups;
+  groups.count = count, groups.bytes = bytes;
+  memcpy(groups.others, axes, (size_t)count * sizeof *axes);
+  Listed *rows = &groups.lists[ROWS], *columns = &groups.lists[COLUMNS];
+  rows->count = columns->count = 1;
+  rows->offsets[0] = columns->offsets[0] = 0;
+  for (bool grew = true; grew;) {
+    int shorter = columns->count <= rows->count ? COLUMNS : ROWS;
+    grew = extend(&groups, shorter) || extend(&groups, !shorter);
+  }
+  if (groups.count >= count - 2 || rows->count < 4 || columns->count < 4) return false;
+  transpose_groups(loops, to, from, &groups, 0);
+  return true;
+}
+
+// ---- Boxes
 
 // The plane's other axis is the one that the source runs along, if its columns do not; and a long one if it is small.
 static void choose_rows(CopyAxis *axes, int count, int bytes) {
@@ -24,6 +78,23 @@ static void choose_rows(CopyAxis *axes, int count, int bytes) {
   CopyAxis chosen = *best;
   *best = *rows;
   *rows = chosen;
+}
+
+// The axes are in the order of the target's memory, and there is room for two more before them.
+static void copy_ordered(const Loops *loops, char *to, const char *from, CopyAxis *axes, int count, int bytes) {
+  if (count > 2 && axes[count - 1].from != bytes && copy_by_groups(loops, to, from, axes, count, bytes)) return;
+  if (count > 2) choose_rows(axes, count, bytes);
+  for (; count < 2; count++) *--axes = (CopyAxis){1, bytes, bytes};
+  copy_axes(loops, to, from, axes, count, bytes);
+}
+
+// Whether the target is one stretch, in which short rows repeat along the first axis.
+static bool repeats_short_rows(const CopyAxis *axes, int count, int bytes) {
+  if (count < 2 || axes->from || axes[count - 1].side * bytes >= CACHE_LINE) return false;
+  int64_t length = bytes;
+  for (int i = count - 1; i >= 0; length *= axes[i--].side)
+    if (axes[i].to != length) return false;
+  return true;
 }
 
 void copy_box(const Loops *loops, char *to, const char *from, const Copy *box) {
@@ -45,7 +116,11 @@ void copy_box(const Loops *loops, char *to, const char *from, const Copy *box) {
     else
       axes[kept++] = *axis;
   }
-  if (kept > 2) choose_rows(axes, kept, box->bytes);
-  for (; kept < 2; kept++) *--axes = (CopyAxis){1, box->bytes, box->bytes};
-  copy_axes(loops, to, from, axes, kept, box->bytes);
+  if (!repeats_short_rows(axes, kept, box->bytes)) {
+    copy_ordered(loops, to, from, axes, kept, box->bytes);
+    return;
+  }
+  int64_t done = axes->to, length = axes->side * done;
+  copy_ordered(loops, to, from, axes + 1, kept - 1, box->bytes);
+  for (; done < length; done *= 2) memcpy(to + done, to, (size_t)(2 * done < length ? done : length - done));
 }

@@ -101,6 +101,11 @@ INLINE F32 sticky_F32(F64 x) {
   return F32_of_bits((bits_of_F32(nearest) - (rounded > size)) | (rounded < size) | (rounded > size));
 }
 
+INLINE F64 sticky_F64(I64 x) {
+  bool exact = (U64)x + ((U64)1 << 53) < (U64)1 << 54;
+  return (F64)(exact ? x : (x | ((x & 0x7ff) + 0x7ff)) & ~(I64)0x7ff);
+}
+
 #define COMMON_ELEMENTS(X, T) \
   X(ADD, T, T, a + b) \
   X(SUB, T, T, a - b) \
@@ -170,6 +175,12 @@ INLINE F32 sticky_F32(F64 x) {
   X(EQ, BOOL, BOOL, a == b) \
   X(NE, BOOL, BOOL, a != b) \
   X(NOT, BOOL, BOOL, a ^ 1) \
+  X(MIN, U8, U8, LESSER(a, b)) \
+  X(MAX, U8, U8, GREATER(a, b)) \
+  X(EQ, U8, BOOL, a == b) \
+  X(NE, U8, BOOL, a != b) \
+  X(LT, U8, BOOL, a < b) \
+  X(LE, U8, BOOL, a <= b) \
   X(SELECT, U8, U8, chosen ? a : b) \
   X(SELECT, U16, U16, chosen ? a : b) \
   X(CONVERT, BOOL, I32, a) \
@@ -194,6 +205,8 @@ INLINE F32 sticky_F32(F64 x) {
   X(CONVERT, F32, F8E5M2, narrow_float(a, 8, 2, 0x7b)) \
   X(CONVERT, F64, F16, narrow_float(sticky_F32(a), 16, 10, 0x7c00)) \
   X(CONVERT, F64, BF16, narrow_to_BF16(sticky_F32(a))) \
+  X(CONVERT, I64, F16, narrow_float((F32)a, 16, 10, 0x7c00)) \
+  X(CONVERT, I64, BF16, narrow_to_BF16(sticky_F32(sticky_F64(a)))) \
   X(CONVERT, F16, F32, widen_float(a, 16, 10, 0x7c00, true)) \
   X(CONVERT, BF16, F32, F32_of_bits((U32)a << 16)) \
   X(CONVERT, F8E4M3, F32, widen_float(a, 8, 3, 0x7e, false)) \

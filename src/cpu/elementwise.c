@@ -190,7 +190,7 @@ static Location plan_scalar(StepPlanner *p, Step step, const ElementEntry *entry
   out.uniform = true;
   for (int i = 0; i < e->count; i++) out.uniform &= operands[i].uniform;
   if (out.uniform)
-    PUSH(p->arena, p->program->setup.list, (Instruction){code, 0, step});
+    PUSH(p->arena, p->program->setup.list, (Instruction){code, .step = step});
   else
     add_instruction(p, code, step);
   return out;
@@ -273,7 +273,7 @@ Location plan_conversion(StepPlanner *p, Location value, DType dtype) {
   // What has no loop may go by way of 32 bits, if that loses nothing which the result would keep.
   if (!find_entry(p, OP_CONVERT, from, dtype)) {
     bool small = dtype_bytes(from) < 4, wraps = dtype_is_integer(from) && dtype_is_integer(dtype);
-    if (from == DTYPE_I32 && (dtype == DTYPE_F16 || dtype == DTYPE_BF16))
+    if (without_sign(from) == DTYPE_U32 && (dtype == DTYPE_F16 || dtype == DTYPE_BF16))
       return plan_conversion(p, plan_conversion(p, value, DTYPE_F64), dtype);
     DType way = dtype_is_float(from) || dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
     if (small && way == dtype) way = DTYPE_I32;
@@ -283,17 +283,42 @@ Location plan_conversion(StepPlanner *p, Location value, DType dtype) {
   return plan_operation(p, OP_CONVERT, dtype, &value, 1);
 }
 
+// ---- Bytes
+//
+// The IR widens bytes before any operation. Those that only compare give the same on the bytes themselves, of which a
+// vector holds four times as many. So a value that goes to one of those alone may stay narrower than its node.
+
+static bool takes_bytes(const StepPlanner *p, const Node *node) {
+  if (node->op == OP_CONVERT) return true;
+  bool takes = (op_has(node->op, COMPARES) || node->op == OP_MIN || node->op == OP_MAX) && !p->lanes;
+  for (int i = 0; takes && i < node->operand_count; i++) {
+    const Node *operand = node->operands[i];
+    takes = operand->type.dtype == DTYPE_I32 && operand->range.low >= 0 && operand->range.high <= UINT8_MAX;
+  }
+  return takes;
+}
+
+static bool may_stay_bytes(const StepPlanner *p, const Node *node) {
+  const Life *life = &p->lives[node->id];
+  return node->type.dtype == DTYPE_I32 && shape_size(&node->type.shape) >= STRIP && life->uses == 1 && life->user &&
+         life->user->region == node->region && takes_bytes(p, life->user);
+}
+
 void plan_elementwise(StepPlanner *p, const Node *node) {
   Location operands[3] = {0};
   int count = node->operand_count, first = node->op == OP_SELECT; // the loops take the condition last
-  for (int i = 0; i < count; i++)
-    operands[i] =
-        broadcast_value(lent_value_of(p, node->operands[(first + i) % count]), p->lanes ? p->lanes : &node->type.shape);
-  DType dtype = node->type.dtype;
-  switch (node->op) {
-  case OP_BITCAST: operands[0].dtype = dtype; break;
-  case OP_CONVERT: operands[0] = plan_conversion(p, operands[0], dtype); break;
-  default: operands[0] = plan_operation(p, node->op, dtype, operands, count);
+  bool in_bytes = false;
+  for (int i = 0; i < count; i++) {
+    const Node *operand = node->operands[(first + i) % count];
+    operands[i] = broadcast_value(lent_value_of(p, operand), p->lanes ? p->lanes : &node->type.shape);
+    in_bytes |= operands[i].dtype == DTYPE_U8 && operand->type.dtype == DTYPE_I32;
   }
-  bind_value(p, node, operands[0]);
+  for (int i = 0; i < count && in_bytes; i++) operands[i] = plan_conversion(p, operands[i], DTYPE_U8);
+  DType dtype = node->type.dtype;
+  Location result = operands[0];
+  if (node->op == OP_BITCAST)
+    result.dtype = dtype;
+  else if (node->op != OP_CONVERT)
+    result = plan_operation(p, node->op, in_bytes && dtype == DTYPE_I32 ? DTYPE_U8 : dtype, operands, count);
+  bind_value(p, node, result.dtype == DTYPE_U8 && may_stay_bytes(p, node) ? result : plan_conversion(p, result, dtype));
 }

@@ -1,5 +1,5 @@
-// Elementary functions of f32 that a compiler can do many of at once, each within the error that CUDA allows its own:
-// 1 ulp for logarithms, 2 for the rest. The includer defines MULTIPLY_ADD and
+// Elementary functions that a compiler can do many of at once, each within the error that CUDA allows its own:
+// 1 ulp for logarithms, 2 for the rest of f32's. The includer defines MULTIPLY_ADD and
 // MULTIPLY_ADD_DOUBLES, which need not fuse.
 // The polynomials interpolate their functions at Chebyshev nodes, or are Taylor's where those are as short.
 #pragma once
@@ -82,9 +82,11 @@ INLINE F32 log2_F32(F32 x) {
   return finish_logarithm(x, (F32)(((F64)l.f - l.shortfall) * M_LOG2E + l.exponent));
 }
 
+#define TANH_TERMS -0.333333289f, 0.133327697f, -0.0538509096f, 0.020997179f, -0.00609671416f
+
 INLINE F32 tanh_F32(F32 x) {
   F32 size = fabsf(x), z = size * size;
-  F32 rest = z * POLYNOMIAL(z, -0.333333289f, 0.133327697f, -0.0538509096f, 0.020997179f, -0.00609671416f);
+  F32 rest = z * POLYNOMIAL(z, TANH_TERMS);
   F32 near = MULTIPLY_ADD(rest, size, size), far = 1 - 2 / (exp_in_range(LESSER(20, 2 * size)) + 1);
   return copysignf(size < 0.625f ? near : far, x);
 }
@@ -113,43 +115,115 @@ INLINE F32 sine_F32(F32 x, U32 quarters) {
   return F32_of_bits(bits_of_F32(quarters & 1 ? cosine : copysignf(sine, r)) ^ (quarters & 2) << 30);
 }
 
-// As exp_F32 does it, with Taylor's polynomial.
-INLINE F64 exp_F64(F64 x) {
-  U64 lives = -(U64) !(x < -746);
-  F64 bounded = F64_of_bits(bits_of_F64(LESSER(710, x)) & lives);
-  F64 rounded = bounded * M_LOG2E + 0x1.8p52, n = rounded - 0x1.8p52;
-  F64 high = bounded - n * 0x1.62e42feep-1, low = n * 0x1.a39ef35793c76p-33, r = high - low, rest = 0,
-      factorial = 6227020800;
+// ---- f64, by Taylor's polynomials
+
+#define ROUNDER_F64 0x1.8p52
+#define LN2_HIGH_F64 0x1.62e42feep-1
+#define LN2_LOW_F64 0x1.a39ef35793c76p-33
+
+// exp(high - low) - 1, within half of log(2) from 0.
+INLINE F64 expm1_near(F64 high, F64 low) {
+  F64 r = high - low, rest = 0, factorial = 6227020800;
 #pragma GCC unroll 16
   for (int power = 13; power >= 2; power--) {
     rest = MULTIPLY_ADD_DOUBLES(rest, r, 1 / factorial);
     factorial /= power;
   }
-  U64 biased = bits_of_F64(rounded) - bits_of_F64(0x1.8p52) + 2 * 1023, half = biased >> 1;
-  F64 power = 1 + (high + MULTIPLY_ADD_DOUBLES(rest, r * r, -low));
-  return F64_of_bits(bits_of_F64(power * F64_of_bits(half << 52) * F64_of_bits((biased - half) << 52)) & lives);
+  return high + MULTIPLY_ADD_DOUBLES(rest, r * r, -low);
 }
+
+// These are as for f32.
+INLINE F64 scale_F64(F64 x, F64 rounded) {
+  U64 biased = bits_of_F64(rounded) - bits_of_F64(ROUNDER_F64) + 2 * 1023, half = biased >> 1;
+  return x * F64_of_bits(half << 52) * F64_of_bits((biased - half) << 52);
+}
+
+INLINE F64 unless_F64(bool vanishes, F64 x) { return F64_of_bits(bits_of_F64(x) & -(U64)!vanishes); }
+
+INLINE F64 exp_F64(F64 x) {
+  F64 bounded = unless_F64(x < -746, LESSER(710, x));
+  F64 rounded = bounded * M_LOG2E + ROUNDER_F64, n = rounded - ROUNDER_F64;
+  return unless_F64(x < -746, scale_F64(1 + expm1_near(bounded - n * LN2_HIGH_F64, n * LN2_LOW_F64), rounded));
+}
+
+INLINE F64 exp2_F64(F64 x) {
+  F64 bounded = unless_F64(x < -1076, LESSER(1025, x)), rounded = bounded + ROUNDER_F64;
+  F64 r = bounded - (rounded - ROUNDER_F64), top = r + 0x1.8p32 - 0x1.8p32; // whose product is exact
+  F64 low = top * LN2_LOW_F64 + (r - top) * M_LN2;
+  return unless_F64(x < -1076, scale_F64(1 + expm1_near(top * LN2_HIGH_F64, -low), rounded));
+}
+
+// For |x| < 700, or NaN.
+INLINE F64 expm1_in_range(F64 x) {
+  F64 rounded = x * M_LOG2E + ROUNDER_F64, n = rounded - ROUNDER_F64;
+  F64 power = F64_of_bits((bits_of_F64(rounded) + 1023) << 52);
+  return MULTIPLY_ADD_DOUBLES(power, expm1_near(x - n * LN2_HIGH_F64, n * LN2_LOW_F64), power - 1);
+}
+
+INLINE F64 tanh_F64(F64 x) {
+  F64 grown = expm1_in_range(LESSER(40, 2 * fabs(x)));
+  return copysign(grown / (grown + 2), x);
+}
+
+// For a normal, positive and finite x, less the logarithm of 2^scaled.
+INLINE F64 log_in_range(F64 x, F64 scaled) {
+  U64 root_half = 0x3fe6a09e667f3bcd, bits = bits_of_F64(x) - root_half + bits_of_F64(1);
+  F64 exponent = F64_of_bits(bits >> 52 | bits_of_F64(0x1p52)) - (0x1p52 + 1023) - scaled;
+  F64 f = F64_of_bits((bits & (((U64)1 << 52) - 1)) + root_half) - 1;
+  F64 s = f / (2 + f), z = s * s, half_square = 0.5 * f * f, rest = 0;
+#pragma GCC unroll 16
+  for (int power = 21; power >= 3; power -= 2) rest = MULTIPLY_ADD_DOUBLES(rest, z, 2.0 / power);
+  F64 shortfall =
+      half_square - MULTIPLY_ADD_DOUBLES(s, MULTIPLY_ADD_DOUBLES(z, rest, half_square), exponent * LN2_LOW_F64);
+  return MULTIPLY_ADD_DOUBLES(exponent, LN2_HIGH_F64, f - shortfall);
+}
+
+INLINE F64 log_F64(F64 x) {
+  F64 y = log_in_range(x * (x < 0x1p-1022 ? 0x1p52 : 1), x < 0x1p-1022 ? 52 : 0);
+  y = x < INFINITY ? y : x;
+  y = x == 0 ? -INFINITY : y;
+  return x < 0 ? NAN : y;
+}
+
+// ---- f32 by way of f64
+
+INLINE F32 expm1_F32(F32 x) { return copysignf((F32)expm1_in_range(GREATER(-30, LESSER(89, x))), x); }
+
+INLINE F32 log1p_F32(F32 x) {
+  F32 y = finish_logarithm(1 + x, (F32)log_in_range(1 + (F64)x, 0));
+  return fabsf(x) < 0x1p-25f ? x : y;
+}
+
+// For a positive and finite x, and a finite y.
+INLINE F32 pow_F32(F32 x, F32 y) { return (F32)exp_F64(GREATER(-110, y * log_in_range(x, 0))); }
 
 // In the form of ELEMENTS.
 #define FUNCTIONS(X) \
   X(EXP, F32, F32, exp_F32(a)) \
   X(EXP2, F32, F32, exp2_F32(a)) \
+  X(EXPM1, F32, F32, expm1_F32(a)) \
   X(LOG, F32, F32, log_F32(a)) \
   X(LOG2, F32, F32, log2_F32(a)) \
+  X(LOG1P, F32, F32, log1p_F32(a)) \
   X(TANH, F32, F32, tanh_F32(a)) \
   X(ERF, F32, F32, erf_F32(a)) \
-  X(EXP, F64, F64, exp_F64(a))
+  X(EXP, F64, F64, exp_F64(a)) \
+  X(EXP2, F64, F64, exp2_F64(a)) \
+  X(LOG, F64, F64, log_F64(a)) \
+  X(TANH, F64, F64, tanh_F64(a))
+
+// X(operation, expression, whether that holds for a and b, the C library's for where it does not), all of f32
+#define PARTIAL_FUNCTIONS(X) \
+  X(SIN, sine_F32(a, 0), !(fabsf(a) > SINE_LIMIT), sinf(a)) \
+  X(COS, sine_F32(a, 1), !(fabsf(a) > SINE_LIMIT), cosf(a)) \
+  X(POW, pow_F32(a, b), (a > 0) & (a < INFINITY) & (fabsf(b) < INFINITY), powf(a, b))
 
 // These go one by one, but the C library's are quick beside the cost of op_apply.
-#define IN_BOTH_FLOATS(X, op, function, ...) \
-  X(op, F32, F32, function##f(__VA_ARGS__)) X(op, F64, F64, function(__VA_ARGS__))
 #define LIBRARY_FUNCTIONS(X) \
-  IN_BOTH_FLOATS(X, POW, pow, a, b) \
-  IN_BOTH_FLOATS(X, ATAN2, atan2, a, b) \
-  IN_BOTH_FLOATS(X, LOG1P, log1p, a) \
-  IN_BOTH_FLOATS(X, EXPM1, expm1, a) \
-  X(EXP2, F64, F64, exp2(a)) \
-  X(LOG, F64, F64, log(a)) \
+  X(ATAN2, F32, F32, atan2f(a, b)) \
+  X(ATAN2, F64, F64, atan2(a, b)) \
+  X(POW, F64, F64, pow(a, b)) \
+  X(LOG1P, F64, F64, log1p(a)) \
+  X(EXPM1, F64, F64, expm1(a)) \
   X(SIN, F64, F64, sin(a)) \
-  X(COS, F64, F64, cos(a)) \
-  X(TANH, F64, F64, tanh(a))
+  X(COS, F64, F64, cos(a))

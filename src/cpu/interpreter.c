@@ -20,8 +20,9 @@ int scalar_code(const ElementEntry *entry) {
 
 bool run_steps(const Steps *steps, Thread *thread) {
 #define X(op, From, To, expression) &&op##_##From##_##To,
-  static const void *const labels[] = {&&end,    &&call,   &&jump,   &&jump_unless, &&enter,    &&repeat,
-                                       &&move_1, &&move_2, &&move_4, &&move_8,      ELEMENTS(X)};
+#define SIZES(name) &&name##_1, &&name##_2, &&name##_4, &&name##_8
+  static const void *const labels[] = {&&end,     &&call,      &&jump,      &&jump_unless, &&enter,    &&repeat,
+                                       &&address, SIZES(move), SIZES(read), SIZES(write),  ELEMENTS(X)};
 #undef X
   char *frame = thread->frame;
   const Instruction *at = steps->list.items;
@@ -43,8 +44,16 @@ repeat:
   if (!thread_spend(thread, (I64)at->step.in[2])) return false;
   if (*IN(1) && ++*(I64 *)OUT < *(I64 *)IN(0)) GO(at->distance);
   GO(1);
+#define ADDRESS (*(U64 *)IN(0) + *(U64 *)IN(1) * *(U64 *)IN(2))
+address:
+  *(U64 *)OUT = ADDRESS;
+  GO(1);
 #define MOVE(bytes) \
   move_##bytes : memmove(OUT, IN(0), bytes); \
+  GO(1); \
+  read_##bytes : memmove(OUT, frame[at->valid] ? (char *)(uintptr_t)ADDRESS : frame + at->other, bytes); \
+  GO(1); \
+  write_##bytes : if (frame[at->valid] & frame[at->other]) memcpy((char *)(uintptr_t)ADDRESS, OUT, bytes); \
   GO(1);
   MOVE(1)
   MOVE(2)
@@ -52,6 +61,7 @@ repeat:
   MOVE(8)
 #define X(op, From, To, expression) \
   op##_##From##_##To : APPLY_ELEMENT(From, To, expression, OUT, IN(0), IN(1), IN(2), 0); \
+  if (DTYPE_##To == DTYPE_BOOL && at->distance && !*OUT) GO(at->distance); \
   GO(1);
   ELEMENTS(X)
 #undef X

@@ -55,6 +55,13 @@ typedef struct CopyAxis {
   int64_t side, to, from;
 } CopyAxis;
 
+// Axes along which the elements are neighbours on one side of a copy, and the offset of each on the other side.
+enum { MOST_LISTED = 512 };
+typedef struct Listed {
+  int count;
+  int64_t offsets[MOST_LISTED];
+} Listed;
+
 // An offset that stays below FAR_OUTSIDE when a few others, of any kind, are added to it.
 #define OUTSIDE (-((int64_t)1 << 59))
 #define FAR_OUTSIDE (OUTSIDE / 2)
@@ -92,6 +99,8 @@ typedef struct Loops {
   void (*fill)(char *out, const char *element, int bytes, int64_t count);
   // Writes exactly these elements. No axis has a shorter step in `to` than `columns`.
   void (*copy)(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes);
+  // Each row's elements are neighbours in `to`, and each column's in `from`.
+  void (*transpose)(char *to, const char *from, const Listed *rows, const Listed *columns, int bytes);
   // Each index times the stride, or OUTSIDE if it is not below the extent.
   void (*offsets)(int64_t *out, const int64_t *indices, int count, int64_t extent, int64_t stride);
 } Loops;

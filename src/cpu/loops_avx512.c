@@ -24,7 +24,7 @@ TARGET INLINE __m512 polynomial(__m512 x, const F32 *coefficients, int count) {
   return sum;
 }
 
-// These give the bits of exp2_F32 and exp_F32.
+// These give the bits of exp2_F32, exp_F32 and tanh_F32.
 TARGET INLINE __m512 exp2_vector(__m512 x) {
   static const F32 terms[] = {EXP2_TERMS};
   __mmask16 lives = _mm512_cmp_ps_mask(x, FLOATS(-150), _CMP_NLT_UQ);
@@ -32,13 +32,25 @@ TARGET INLINE __m512 exp2_vector(__m512 x) {
   return _mm512_maskz_scalef_ps(lives, polynomial(bounded - n, terms, COUNT_OF(terms)), n);
 }
 
-TARGET INLINE __m512 exp_vector(__m512 x) {
+TARGET INLINE __m512 exp_where(__mmask16 lives, __m512 bounded) {
   static const F32 terms[] = {EXP_TERMS};
-  __mmask16 lives = _mm512_cmp_ps_mask(x, FLOATS(-104), _CMP_NLT_UQ);
-  __m512 bounded = _mm512_maskz_min_ps(lives, FLOATS(89), x);
   __m512 n = _mm512_fmadd_ps(bounded, FLOATS((F32)M_LOG2E), FLOATS(ROUNDER)) - ROUNDER;
   __m512 r = _mm512_fmadd_ps(n, FLOATS(-LN2_LOW), _mm512_fmadd_ps(n, FLOATS(-LN2_HIGH), bounded));
   return _mm512_maskz_scalef_ps(lives, 1 + _mm512_fmadd_ps(polynomial(r, terms, COUNT_OF(terms)), r * r, r), n);
+}
+
+TARGET INLINE __m512 exp_vector(__m512 x) {
+  __mmask16 lives = _mm512_cmp_ps_mask(x, FLOATS(-104), _CMP_NLT_UQ);
+  return exp_where(lives, _mm512_maskz_min_ps(lives, FLOATS(89), x));
+}
+
+TARGET INLINE __m512 tanh_vector(__m512 x) {
+  static const F32 terms[] = {TANH_TERMS};
+  __m512 size = _mm512_abs_ps(x), z = x * x;
+  __m512 near = _mm512_fmadd_ps(z * polynomial(z, terms, COUNT_OF(terms)), size, size);
+  __m512 gap = 2 / (exp_where(0xffff, _mm512_min_ps(FLOATS(20), size + size)) + 1);
+  __m512 result = _mm512_mask_sub_ps(near, _mm512_cmp_ps_mask(size, FLOATS(0.625f), _CMP_NLT_UQ), FLOATS(1), gap);
+  return _mm512_or_ps(result, _mm512_and_ps(x, FLOATS(-0.0f)));
 }
 
 // A compiler takes bools in vectors of half the size, and by many shuffles.
@@ -78,6 +90,7 @@ TARGET INLINE __m512 exp_vector(__m512 x) {
   SELECTION(X, 64, _mm_loadl_epi64) \
   X(EXP, F32, F32, true, _mm512_storeu_ps(result, exp_vector(_mm512_loadu_ps(a)))) \
   X(EXP2, F32, F32, true, _mm512_storeu_ps(result, exp2_vector(_mm512_loadu_ps(a)))) \
+  X(TANH, F32, F32, true, _mm512_storeu_ps(result, tanh_vector(_mm512_loadu_ps(a)))) \
   X(CONVERT, BOOL, I32, false, _mm512_storeu_si512(result, _mm512_cvtepu8_epi32(_mm_loadu_si128(a)))) \
   X(CONVERT, U8, I32, false, _mm512_storeu_si512(result, _mm512_cvtepu8_epi32(_mm_loadu_si128(a)))) \
   X(CONVERT, I8, I32, false, _mm512_storeu_si512(result, _mm512_cvtepi8_epi32(_mm_loadu_si128(a)))) \

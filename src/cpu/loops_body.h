@@ -73,5 +73,6 @@ const Loops LOOPS = {
     {{rank_U32, minima_U32, below_U32}, {rank_U64, minima_U64, below_U64}},
     fill,
     copy,
+    transpose,
     offsets,
 };

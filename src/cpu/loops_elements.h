@@ -30,22 +30,25 @@ LIBRARY_FUNCTIONS(X)
 FUNCTIONS(X)
 #undef X
 
-#define DEFINE_SINE(function, quarters) \
-  TARGET static void function##_loop(Rows out, const Strips *operands, int rows, int columns) { \
+#define X(op, expression, holds, otherwise) \
+  TARGET static void op##_F32_F32(Rows out, const Strips *operands, int rows, int columns) { \
     EACH_STRIP(F32) { \
-      F32 in[STRIP], *result = (F32 *)to; \
-      memcpy(in, x, sizeof in); \
-      int far = 0; \
+      F32 result[STRIP]; \
+      int failing = 0; \
       for (int j = 0; j < STRIP; j++) { \
-        result[j] = sine_F32(in[j], quarters); \
-        far |= fabsf(in[j]) > SINE_LIMIT; \
+        __attribute__((unused)) F32 a = ((F32 *)x)[j], b = ((F32 *)y)[j]; \
+        result[j] = (expression); \
+        failing |= !(holds); \
       } \
-      for (int j = 0; far && j < STRIP; j++) \
-        if (fabsf(in[j]) > SINE_LIMIT) result[j] = function(in[j]); \
+      for (int j = 0; failing && j < STRIP; j++) { \
+        __attribute__((unused)) F32 a = ((F32 *)x)[j], b = ((F32 *)y)[j]; \
+        if (!(holds)) result[j] = (otherwise); \
+      } \
+      memcpy(to, result, sizeof result); \
     } \
   }
-DEFINE_SINE(sinf, 0)
-DEFINE_SINE(cosf, 1)
+PARTIAL_FUNCTIONS(X)
+#undef X
 
 // The includer's own statements do a vector of the wider dtype at a time, from `a`, `b` and `c` to `result`. A
 // selection's `c` is its condition.
@@ -72,15 +75,16 @@ TARGET static void offsets(I64 *out, const I64 *indices, int count, I64 extent, 
 }
 
 static const ElementEntry elements[] = {
-    {OP_SIN, DTYPE_F32, DTYPE_F32, sinf_loop, false},
-    {OP_COS, DTYPE_F32, DTYPE_F32, cosf_loop, false},
+#define X(op, ...) {OP_##op, DTYPE_F32, DTYPE_F32, op##_F32_F32, false},
+    PARTIAL_FUNCTIONS(X)
+#undef X
 #define X(op, From, To, slow, ...) {OP_##op, DTYPE_##From, DTYPE_##To, own_##op##_##From##_##To, slow},
-    OWN_ELEMENTS(X)
+        OWN_ELEMENTS(X)
 #undef X
 #define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, true},
-        FUNCTIONS(X)
+            FUNCTIONS(X)
 #undef X
 #define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, false},
-            ELEMENTS(X) LIBRARY_FUNCTIONS(X){0},
+                ELEMENTS(X) LIBRARY_FUNCTIONS(X){0},
 #undef X
 };

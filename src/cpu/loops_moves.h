@@ -82,23 +82,38 @@ TARGET static void copy_short_rows(char *to, const char *from, CopyAxis rows, si
 
 // ---- Transpositions, and all else
 
-// In squares of N x N, each of which is transposed by interleaving its halves log2(N) times.
-#define TRANSPOSE(T, N, LEAST_BYTES) \
-  if ((N) * sizeof(T) <= VECTOR_BYTES && (N) * sizeof(T) >= (LEAST_BYTES) && side >= (N)) { \
+// In squares of N x N, each of which is transposed by interleaving its halves log2(N) times. ROW_AT and COLUMN_AT give
+// the offset of a row in the target and of a column in the source.
+#define TRANSPOSE(T, N, height, width, ROW_AT, COLUMN_AT) \
+  if ((N) * sizeof(T) <= VECTOR_BYTES && (N) * sizeof(T) >= (sizeof(T) < 4 ? 8 : 16) && side >= (N)) { \
     typedef T Vector __attribute__((vector_size((N) * sizeof(T)), aligned(1), may_alias)); \
-    for (I64 column = 0; column < columns.side; column += (N)) \
-      for (I64 row = 0; row < rows.side; row += (N)) { \
-        I64 i = LESSER(row, rows.side - (N)), j = LESSER(column, columns.side - (N)); \
+    for (I64 column = 0; column < (width); column += (N)) \
+      for (I64 row = 0; row < (height); row += (N)) { \
+        I64 i = LESSER(row, (height) - (N)), j = LESSER(column, (width) - (N)); \
         Vector now[N], next[N]; \
-        UNROLL for (int n = 0; n < (N); n++) now[n] = \
-            *(const Vector *)(from + (j + n) * columns.from + i * sizeof(T)); \
+        UNROLL for (int n = 0; n < (N); n++) now[n] = *(const Vector *)(from + COLUMN_AT(j + n) + i * sizeof(T)); \
         UNROLL for (int done = 1; done < (N); done *= 2) { \
           UNROLL for (int n = 0; n < (N); n++) SHUFFLE(next[n], now[n / 2], now[n / 2 + (N) / 2], Vector, \
                                                        lane / 2 + lane % 2 * (N) + (T)(n % 2 * (N) / 2)); \
           UNROLL for (int n = 0; n < (N); n++) now[n] = next[n]; \
         } \
-        UNROLL for (int n = 0; n < (N); n++) * (Vector *)(to + (i + n) * rows.to + j * sizeof(T)) = now[n]; \
+        UNROLL for (int n = 0; n < (N); n++) * (Vector *)(to + ROW_AT(i + n) + j * sizeof(T)) = now[n]; \
       } \
+    return; \
+  }
+#define TRANSPOSE_IN_SQUARES(T, ...) \
+  TRANSPOSE(T, 16, __VA_ARGS__) TRANSPOSE(T, 8, __VA_ARGS__) TRANSPOSE(T, 4, __VA_ARGS__) TRANSPOSE(T, 2, __VA_ARGS__)
+#define EVEN_ROW(i) (i) * rows.to
+#define EVEN_COLUMN(j) (j) * columns.from
+#define LISTED_ROW(i) rows->offsets[i]
+#define LISTED_COLUMN(j) columns->offsets[j]
+
+// Such as planes into pixels.
+#define INTERLEAVE(T, COUNT) \
+  if (side == (COUNT) && columns.side == (COUNT) && rows.to == (COUNT) * sizeof(T) && rows.side >= STRIP) { \
+    INDEPENDENT for (I64 i = 0; i < rows.side; i++) { \
+      UNROLL for (int j = 0; j < (COUNT); j++)((T *)to)[i * (COUNT) + j] = ((const T *)(from + j * columns.from))[i]; \
+    } \
     return; \
   }
 
@@ -116,13 +131,19 @@ TARGET static void copy_short_rows(char *to, const char *from, CopyAxis rows, si
 // Elements go in bands of this many columns, so that cache lines are reused on both sides.
 enum { BAND = 64 };
 
-#define X(T, LEAST_BYTES) \
+#define X(T) \
+  TARGET static void transpose_##T(char *to, const char *from, const Listed *rows, const Listed *columns) { \
+    I64 height = rows->count, width = columns->count, side = LESSER(height, width); \
+    TRANSPOSE_IN_SQUARES(T, height, width, LISTED_ROW, LISTED_COLUMN) \
+    for (I64 i = 0; i < height; i++) \
+      for (I64 j = 0; j < width; j++) ((T *)(to + LISTED_ROW(i)))[j] = ((const T *)(from + LISTED_COLUMN(j)))[i]; \
+  } \
   TARGET static void copy_apart_##T(char *to, const char *from, CopyAxis rows, CopyAxis columns) { \
     I64 side = columns.to == sizeof(T) && rows.from == sizeof(T) ? LESSER(rows.side, columns.side) : 0; \
-    TRANSPOSE(T, 16, LEAST_BYTES) \
-    TRANSPOSE(T, 8, LEAST_BYTES) \
-    TRANSPOSE(T, 4, LEAST_BYTES) \
-    TRANSPOSE(T, 2, LEAST_BYTES) \
+    INTERLEAVE(T, 2) \
+    INTERLEAVE(T, 3) \
+    INTERLEAVE(T, 4) \
+    TRANSPOSE_IN_SQUARES(T, rows.side, columns.side, EVEN_ROW, EVEN_COLUMN) \
     COPY_EVERY(T, 2) COPY_EVERY(T, 3) COPY_EVERY(T, 4) if (columns.side < 8 && rows.side > columns.side) { \
       CopyAxis longer = rows; \
       rows = columns; \
@@ -136,11 +157,15 @@ enum { BAND = 64 };
             memcpy(target, source, sizeof(T)); \
       } \
   }
-X(U8, 8)
-X(U16, 8)
-X(U32, 16)
-X(U64, 16)
+X(U8)
+X(U16)
+X(U32)
+X(U64)
 #undef X
+
+TARGET static void transpose(char *to, const char *from, const Listed *rows, const Listed *columns, int bytes) {
+  BY_SIZE(bytes, transpose)(to, from, rows, columns);
+}
 
 TARGET static void copy(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes) {
   size_t length = (size_t)(columns->side * bytes);

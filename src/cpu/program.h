@@ -39,7 +39,8 @@ struct Step {
   const void *plan;  // whatever else `run` needs
 };
 
-// What the interpreter does with a step. Codes from FIRST_SCALAR on are arithmetic on scalars.
+// What the interpreter does with a step. Codes from FIRST_SCALAR on are arithmetic on scalars, and one that
+// gives false also jumps, if it has a distance.
 typedef enum StepCode {
   CODE_END,
   CODE_CALL,        // its `run`
@@ -47,16 +48,20 @@ typedef enum StepCode {
   CODE_JUMP_UNLESS, // likewise, if the bool at in[0] is false
   CODE_ENTER,       // zeroes the counter at `out`, and jumps if the count at in[0] is no more
   CODE_REPEAT,      // spends in[2], counts, and jumps if trips are left and the bool at in[1] is true
-  CODE_MOVE_1,      // so many bytes
-  CODE_MOVE_2,
-  CODE_MOVE_4,
-  CODE_MOVE_8,
-  FIRST_SCALAR,
+  CODE_ADDRESS,     // in[0] + in[1] * in[2]
+  // Each of these is four codes, for elements of 1, 2, 4 and 8 bytes.
+  CODE_MOVE,
+  CODE_READ = CODE_MOVE + 4,  // at such an address if the bool at `valid` is true, and else at `other`
+  CODE_WRITE = CODE_READ + 4, // `out` to such an address, if the bools at `valid` and `other` are true
+  FIRST_SCALAR = CODE_WRITE + 4,
 } StepCode;
+
+static inline int sized_code(StepCode code, int bytes) { return (int)code + __builtin_ctz((unsigned)bytes); }
 
 typedef struct Instruction {
   int code, distance;
   Step step;
+  size_t valid, other;
 } Instruction;
 
 typedef struct Steps {
@@ -131,9 +136,9 @@ typedef struct Location {
 // Positions count nodes in program order. A node with regions has a second one, after all that is inside it.
 typedef struct Life {
   int start, finish, last_use;
-  unsigned block_axes; // whose ids it depends on
-  int uses;
-  const Node *user; // the last; NULL for a yield
+  unsigned block_axes;  // whose ids it depends on
+  int uses, other_uses; // than by a load or a store
+  const Node *user;     // the last; NULL for a yield
 } Life;
 
 typedef struct StepPlanner {
@@ -146,6 +151,7 @@ typedef struct StepPlanner {
   VECTOR(struct Loan *) loans; // of the regions around the present position
   int outer_loans;             // how many of them are not of the innermost
   int now;
+  int landing;       // the steps from this place on are sure to run one after another
   int greatest_load; // the size of any so far that differs from block to block
   int tail;      // the place from 1 of the last step on tiles, if that can store its result and could as well come now
   int tail_size; // of that result

@@ -21,6 +21,7 @@ static void number_region(StepPlanner *p, const Region *region) {
 static void note_use(StepPlanner *p, const Node *value, const Node *user, const Region *region, int position) {
   Life *life = &p->lives[value->id];
   life->uses++;
+  life->other_uses += !user || (user->op != OP_LOAD && user->op != OP_STORE);
   life->user = user;
   for (const Node *owner; (owner = region->owner) && life->start < p->lives[owner->id].start; region = owner->region)
     if (owner->op != OP_IF) position = p->lives[owner->id].finish;
@@ -151,13 +152,14 @@ Location compact_value(Location value) {
 // ---- Steps
 
 int add_instruction(StepPlanner *p, int code, Step step) {
-  PUSH(p->arena, p->steps->list, (Instruction){code, 0, step});
+  PUSH(p->arena, p->steps->list, (Instruction){code, .step = step});
   p->steps->cost += STEP_COST;
   return p->steps->list.count - 1;
 }
 
 void land_jump(StepPlanner *p, int place) {
   p->steps->list.items[place].distance = p->steps->list.count - place;
+  p->landing = p->steps->list.count;
   p->tail = 0;
 }
 
@@ -167,7 +169,7 @@ void add_step(StepPlanner *p, Step step, int64_t elements) {
 }
 
 void add_setup_step(StepPlanner *p, Step step) {
-  PUSH(p->arena, p->program->setup.list, (Instruction){CODE_CALL, 0, step});
+  PUSH(p->arena, p->program->setup.list, (Instruction){CODE_CALL, .step = step});
 }
 
 typedef struct CopyPlan {
@@ -191,7 +193,7 @@ static bool run_lent_copy(const Step *step, Thread *thread) {
 void plan_copy(StepPlanner *p, const Location *to, const Location *from) {
   int size = shape_size(&to->shape), bytes = dtype_bytes(to->dtype);
   if (size == 1) {
-    add_instruction(p, CODE_MOVE_1 + __builtin_ctz((unsigned)bytes), (Step){.out = to->offset, .in = {from->offset}});
+    add_instruction(p, sized_code(CODE_MOVE, bytes), (Step){.out = to->offset, .in = {from->offset}});
     return;
   }
   CopyPlan *plan = NEW(p->arena, CopyPlan, 1);

@@ -66,6 +66,35 @@ describe("a large array on the CPU", function()
     }
   end
 
+  it("is combined with an operand of any rank, whose axes lie in any order and may repeat", function()
+    for trial = 1, 24 do
+      local shape, own, order, size = {}, {}, {}, 1
+      for axis = 1, 3 + trial % 3 do
+        shape[axis] = math.random(2, trial % 2 == 0 and 5 or 19)
+        size = size * shape[axis]
+        table.insert(order, math.random(axis), axis)
+      end
+      local long = math.random(#shape)
+      shape[long] = shape[long] * (33000 // size + 1)
+      for axis, side in ipairs(shape) do
+        own[axis] = trial % 3 == 0 and math.random(2) == 1 and 1 or side
+      end
+      local dtype = ({ "u8", "bf16", "f32", "i64" })[trial % 4 + 1]
+      local x, y, want = random(shape, dtype), random(own, dtype, order), {}
+      local function walk(a, b, axis)
+        for i, item in ipairs(a) do
+          if axis < #shape then
+            walk(item, b[math.min(i, #b)], axis + 1)
+          else
+            want[#want + 1] = math.max(item, b[math.min(i, #b)])
+          end
+        end
+      end
+      walk(x:totable(), y:totable(), 1)
+      assert_elements(want, gpu.maximum(x, y), name_of(x, table.unpack(order)))
+    end
+  end)
+
   it("is combined with a transposed, a repeated and a sliced operand", function()
     for _, shape in ipairs { { 170, 201 }, { 5, 6700 }, { 6700, 5 }, { 1100, 33 } } do
       local x, row = random(shape, "f32"), random({ 1, shape[2] }, "f32")

@@ -59,6 +59,8 @@ describe("the CPU's loops", function()
       exp = { 2, math.exp },
       exp2 = { 2, function(x) return 2 ^ x end },
       log = { 1, math.log },
+      expm1 = { 1, function(x) return math.abs(x) < 1e-5 and x * (1 + x / 2) or math.exp(x) - 1 end },
+      log1p = { 1, function(x) return math.abs(x) < 1e-5 and x * (1 - x / 2) or math.log(1 + x) end },
       log2 = { 1, function(x) return math.log(x, 2) end },
       sin = { 2, math.sin },
       cos = { 2, math.cos },
@@ -148,14 +150,79 @@ describe("the CPU's loops", function()
     return list(#values, function(i) return wrap(values[i], dtype) end)
   end
 
-  it("keep the exponential of f64 within an ulp", function()
-    local inputs = list(8000, function(i) return i <= 4000 and (i - 2000) / 2.67 or (i - 6000) / 1234.5 end)
-    table.move({ math.huge, -math.huge, 709.78, 709.79, -745.1, -745.2, 1e-300 }, 1, 7, 1, inputs)
-    for i, got in ipairs(gpu.array(inputs, "f64"):exp():totable()) do
-      local function bits(x) return (("i8"):unpack(("d"):pack(x))) end
-      assert.is_true(math.abs(bits(got) - bits(math.exp(inputs[i]))) <= 1, inputs[i])
+  -- Below 1 by Lambert's continued fraction, which loses no digits there.
+  local function tanh_of_f64(x)
+    if math.abs(x) >= 1 then return 1 - 2 / (math.exp(2 * x) + 1) end
+    local rest = 0
+    for odd = 31, 3, -2 do
+      rest = x * x / (odd + rest)
     end
-    assert.is_true(gpu.full(9, 0 / 0, "f64"):exp():isnan():all())
+    return x / (1 + rest)
+  end
+
+  for name, case in pairs {
+    exp = { 1, math.exp },
+    exp2 = { 1, function(x) return 2 ^ x end },
+    log = { 1, math.log },
+    tanh = { 3, tanh_of_f64 },
+  } do
+    it(("keep %s of f64 within %d ulp of Lua's"):format(name, case[1]), function()
+      local function bits(x) return (("i8"):unpack(("d"):pack(x))) end
+      local inputs = list(8000, function(i) return i <= 4000 and (i - 2000) / 1.85 or (i - 6000) / 1234.5 end)
+      local ends = { math.huge, -math.huge, 709.78, 709.79, -745.1, -745.2, 1e-300, 1e-320, 1e308, 1023.9, -1074, -0.0 }
+      table.move(ends, 1, #ends, 1, inputs)
+      for i, got in ipairs(gpu[name](gpu.array(inputs, "f64")):totable()) do
+        local want = case[2](inputs[i])
+        assert.is_true(same(got, want) or math.abs(bits(got) - bits(want) + 0.0) <= case[1], inputs[i])
+      end
+      assert.is_true(gpu[name](gpu.full(9, 0 / 0, "f64")):isnan():all())
+    end)
+  end
+
+  it("raise f32 to any power", function()
+    local odd =
+      { 0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0, -3.0, 10.0, 128.0, -140.0, 2 ^ -140, 2 ^ 127, 1 / 0, -1 / 0, 0 / 0 }
+    local x = list(2000, function(i) return odd[(i - 1) // #odd + 1] or f32(math.exp(10 * math.random() - 5)) end)
+    local y = list(
+      2000,
+      function(i) return i <= #odd * #odd and odd[(i - 1) % #odd + 1] or f32(40 * math.random() - 20) end
+    )
+    local got = map(function(a, b) return a ^ b end, "f32", gpu.array(x), gpu.array(y)):totable()
+    expect(got, list(#x, function(i) return f32(x[i] ^ y[i]) end), "power", x)
+  end)
+
+  it("round i64 to 16 bits once", function()
+    local tie = (1 << 60) + (1 << 52)
+    local x = gpu.array({ 257, 259, -3, tie, tie + 1, -tie - 1, -tie + 1, math.mininteger, 2049, 65519 }, "i64")
+    local above = 2 ^ 60 + 2 ^ 53
+    local want = { 256, 260, -3, 2 ^ 60, above, -above, -2 ^ 60, -2 ^ 63, 2048, 65536 }
+    assert.are.same(want, x:astype("bf16"):totable())
+    assert.are.same({ 257, 259, -3, 1 / 0, 1 / 0, -1 / 0, -1 / 0, -1 / 0, 2048, 65504 }, x:astype("f16"):totable())
+  end)
+
+  it("compare bytes without widening them", function()
+    local x, y = list(700, function(i) return i % 256 end), list(700, function() return math.random(0, 255) end)
+    local function choice(flag) return flag and 1 or 0 end
+    for name, case in pairs {
+      greater = { gpu.maximum, math.max },
+      between = {
+        function(a, b) return gpu.minimum(gpu.maximum(a, 100), b) end,
+        function(a, b) return math.min(math.max(a, 100), b) end,
+      },
+      wider = {
+        function(a, b) return gpu.maximum(a, b + 200) - 300 end,
+        function(a, b) return math.max(a, b + 200) - 300 end,
+      },
+      summed = { function(a, b) return gpu.minimum(a, b) + b end, function(a, b) return math.min(a, b) + b end },
+      less = { function(a, b) return a:lt(b):astype "i32" end, function(a, b) return choice(a < b) end },
+      signed = {
+        function(a) return gpu.maximum(a, 7):astype "i8" end,
+        function(a) return wrap(math.max(a, 7), "i8") end,
+      },
+    } do
+      local got = map(case[1], "f32", gpu.array(x, "u8"), gpu.array(y, "u8"), 128):totable()
+      expect(got, list(#x, function(i) return case[2](x[i], y[i]) end), name, x)
+    end
   end)
 
   it("round f64 to 16 bits once", function()

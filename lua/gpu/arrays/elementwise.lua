@@ -1,7 +1,7 @@
 -- One function on the elements of broadcast arrays, as one kernel: gpu.map, the elementwise operations, and copies.
 --
 -- core.align leaves the fewest axes. One axis is cut into lines. With more, tiles cover the last two, and the grid's
--- third axis counts through the others; or, for large arrays on a GPU, large/elementwise.lua takes over.
+-- third axis counts through the others; or, for large arrays, elementwise.lua in large/ or cpu/ takes over.
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
@@ -101,13 +101,6 @@ end
 
 local LINE_SHAPE = { LINE }
 
-local cpu_kernels = setmetatable({}, {
-  __index = function(cpu_kernels, name)
-    cpu_kernels[name] = cpu_tiles.kernels(over_elements, name)
-    return cpu_kernels[name]
-  end,
-})
-
 local function launch_aligned(name, f, edges, count, size, last, ...)
   local kernel = kernels[name]
   if size == 0 then return end
@@ -118,6 +111,7 @@ local function launch_aligned(name, f, edges, count, size, last, ...)
   end
   if last == 1 then return kernel:launch((size - 1) // LINE + 1, f, edges, count, LINE_SHAPE, 0, ...) end
 
+  if on_cpu and edges ~= "mask" then return require "gpu.arrays.cpu.elementwise"(name, f, edges, count, ...) end
   if edges ~= "mask" and groups.pays(size, ...) then
     if require("gpu.arrays.large.elementwise").launch(name, f, edges, count, ...) then return end
   end
@@ -129,7 +123,7 @@ local function launch_aligned(name, f, edges, count, size, last, ...)
       shape, all_strides[k] = shape or values[k].shape, values[k].strides
     end
   end
-  local axis, transposing = choose_rows(shape, all_strides, total, on_cpu and AREA // 32 or AREA // 4)
+  local axis, transposing = choose_rows(shape, all_strides, total, AREA // 4)
   local order, still = { table.unpack({ 1, 2, 3, 4, 5, 6, 7, 8 }, 1, last) }, 0
   order[axis], order[last - 1] = last - 1, axis
   for k, strides in pairs(all_strides) do
@@ -139,10 +133,6 @@ local function launch_aligned(name, f, edges, count, size, last, ...)
   local height, width = shape[axis], shape[last]
   local columns = elementwise.side_for(width, 4, AREA // (transposing and elementwise.side_for(height, 4, SQUARE) or 4))
   local rows = (transposing and AREA or LINE) // columns
-  if on_cpu then
-    rows, columns = cpu_tiles.of_plane(height, width, transposing, name == "copy")
-    kernel = cpu_kernels[name] { rows, columns }
-  end
   local grid = { gpu.cdiv(height, rows), gpu.cdiv(width, columns), size // (height * width) }
   kernel:launch(grid, f, edges, count, { rows, columns }, still, table.unpack(values, 1, total))
 end

@@ -50,7 +50,10 @@ function tiles.rest(extent, area, used) return power_within(math.min(area // use
 function tiles.kernels(f, name)
   local kernels, count = {}, 0
   return function(shape)
-    local key = shape[1] << 40 | (shape[2] or 0) << 20 | (shape[3] or 0)
+    local key = 0
+    for _, side in ipairs(shape) do
+      key = key * 1000003 + side
+    end
     if not kernels[key] then
       if count == MOST_SHAPES then
         kernels, count = {}, 0
@@ -67,22 +70,6 @@ local LINE, COPIED_LINE = { tiles.AREA }, { 4 * tiles.AREA }
 ---@param copies boolean
 ---@return integer[]
 function tiles.line(copies) return copies and COPIED_LINE or LINE end
-
--- Likewise along two.
----@param height integer
----@param width integer
----@param transposing boolean whether some array's memory runs down the columns
----@param copies boolean
----@return integer rows, integer columns
-function tiles.of_plane(height, width, transposing, copies)
-  local area = tiles.line(copies)[1]
-  if transposing and height < width then
-    local rows = tiles.side(height, 2 * LONGEST_EXACT)
-    return rows, tiles.rest(width, area, rows)
-  end
-  local columns = tiles.side(width, transposing and 2 * LONGEST_EXACT or area)
-  return tiles.rest(height, area, columns), columns
-end
 
 -- For an array of the shape {outer, length, inner} that lies in that order.
 ---@param outer integer
