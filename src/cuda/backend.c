@@ -45,7 +45,7 @@ static void describe(Backend *backend, Text *text) {
 
   Error error;
   Nvrtc *nvrtc = &cuda->nvrtc;
-  if (nvrtc_find(nvrtc, version, &error) && nvrtc_load(nvrtc, &error))
+  if (nvrtc_find(nvrtc, version, &error) && nvrtc_load(nvrtc, nvrtc->gpu_arch, &error))
     text_add(text, "%-8s %d.%d, %s\n", "NVRTC", nvrtc->major, nvrtc->minor, nvrtc->path);
   else
     text_add(text, "%-8s none: %s\n", "NVRTC", error.message);
@@ -63,6 +63,13 @@ static Nvrtc *require_nvrtc(Backend *backend, Arena *arena) {
 static const char *identify_compiler(Backend *backend, Arena *arena, int index) {
   const NvrtcFile *file = nvrtc_file(require_nvrtc(backend, arena), index);
   return file ? arena_format(arena, "cubin3 %llx", (unsigned long long)file->stamp) : NULL;
+}
+
+static int load_compiler(Backend *backend, Arena *arena, const char *arch) {
+  Nvrtc *nvrtc = require_nvrtc(backend, arena);
+  const NvrtcFile *file = nvrtc_load(nvrtc, arch, arena->error);
+  if (!file) arena_escape(arena);
+  return (int)(file - nvrtc->files);
 }
 
 // The sum of the numbers that come just before `unit` in ptxas' log, as in "Used 32 registers".
@@ -99,15 +106,14 @@ static void add_remarks(Arena *arena, Compilation *compilation) {
   PUSH(arena, compilation->remarks, (Remark){.operation = "kernel", .path = "serialised", .text = text});
 }
 
-static int build(Backend *backend, Arena *arena, Compilation *compilation) {
-  Nvrtc *nvrtc = require_nvrtc(backend, arena);
+static void build(const Backend *backend, Arena *arena, Compilation *compilation) {
   const Program *program = compilation->program;
   NvrtcJob job = {.source = compilation->source,
                   .function = program->source ? program->kernel->name : NULL,
                   .arch = compilation->arch,
                   .fast_math = program->kernel->fast_math,
                   .report = compilation->report};
-  nvrtc_compile(arena, nvrtc, &job);
+  nvrtc_compile(arena, &((const CudaBackend *)backend)->nvrtc, &job);
   compilation->binary = job.cubin;
   compilation->binary_bytes = job.cubin_bytes;
   compilation->entry = job.entry;
@@ -117,7 +123,6 @@ static int build(Backend *backend, Arena *arena, Compilation *compilation) {
   compilation->spill_bytes = count_in_log(job.log, " bytes spill stores");
   compilation->static_shared_bytes = count_in_log(job.log, " bytes smem");
   add_remarks(arena, compilation);
-  return (int)(job.compiler - nvrtc->files);
 }
 
 const BackendOps cuda_backend = {
@@ -135,5 +140,6 @@ const BackendOps cuda_backend = {
     .parse_target = cuda_parse_target,
     .emit = emit_cuda,
     .identify_compiler = identify_compiler,
+    .load_compiler = load_compiler,
     .build = build,
 };

@@ -351,6 +351,7 @@ static const DeviceOps ops = {
     .fill = fill,
     .prepare = cuda_prepare,
     .launch = cuda_launch,
+    .load = cuda_load,
     .unload = cuda_unload,
     .drain = drain,
     .set_timestamp = set_timestamp,

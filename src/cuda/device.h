@@ -83,6 +83,7 @@ void cuda_destroy_streams(CudaDevice *gpu);
 
 bool cuda_prepare(Device *device, const Launch *launch, Error *error);
 bool cuda_launch(Device *device, const Launch *launch, Error *error);
+Code *cuda_load(Device *device, const Compilation *compilation, Error *error);
 void cuda_unload(Code *code);
 
 // ---- texture.c

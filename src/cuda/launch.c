@@ -20,7 +20,6 @@ typedef struct CudaCode {
   CUlaunchAttribute attributes[2];
   unsigned attribute_count;
   bool writes[RECORD_KINDS];
-  Facts facts;
   TensorMapRecipe tensor_maps[MAX_TENSOR_MAPS];
   int parameter_count;
   Parameter parameters[];
@@ -73,8 +72,14 @@ static bool load_module(CudaDevice *gpu, CudaCode *code, const Compilation *comp
   return cuda_leave(gpu, outer, result, "loading a kernel", error);
 }
 
-static CudaCode *load(CudaDevice *gpu, const Compilation *compilation, Error *error) {
+Code *cuda_load(Device *device, const Compilation *compilation, Error *error) {
+  CudaDevice *gpu = (CudaDevice *)device;
   const Plan *plan = compilation->plan;
+  if (plan->parameters.count > MAX_PARAMETERS || plan->tensor_maps.count > MAX_TENSOR_MAPS) {
+    error_set(error, "the kernel needs %d addresses, extents, strides and numbers, and the most is %d",
+              plan->parameters.count, MAX_PARAMETERS);
+    return NULL;
+  }
   CudaCode *code = calloc(1, sizeof *code + (size_t)plan->parameters.count * sizeof(Parameter));
   if (!code) {
     error_no_memory(error);
@@ -91,7 +96,6 @@ static CudaCode *load(CudaDevice *gpu, const Compilation *compilation, Error *er
   }
   code->threads = (unsigned)plan->threads;
   code->shared_bytes = (unsigned)plan->shared_bytes;
-  memcpy(&code->facts, compilation->facts, facts_bytes(compilation->program->kernel));
   for (int i = 0; i < plan->tensor_maps.count; i++) code->tensor_maps[i] = plan->tensor_maps.items[i];
   code->parameter_count = plan->parameters.count;
   for (int i = 0; i < plan->parameters.count; i++) {
@@ -99,27 +103,9 @@ static CudaCode *load(CudaDevice *gpu, const Compilation *compilation, Error *er
     code->writes[RECORDS_PRINTS] |= code->parameters[i].kind == PARAMETER_PRINTS;
     code->writes[RECORDS_TRAPS] |= code->parameters[i].kind == PARAMETER_TRAPS;
   }
-  if (load_module(gpu, code, compilation, error)) return code;
+  if (load_module(gpu, code, compilation, error)) return &code->code;
   free(code);
   return NULL;
-}
-
-static __attribute__((noinline)) CudaCode *add_code(CudaDevice *gpu, Program *program, const Facts *facts,
-                                                    Error *error) {
-  Arena scratch = {0};
-  Compilation compilation = {.program = program, .facts = facts, .device = &gpu->device};
-  CudaCode *code = NULL;
-  if (program_compile(&scratch, &compilation, error)) {
-    const Plan *plan = compilation.plan;
-    if (plan->parameters.count <= MAX_PARAMETERS && plan->tensor_maps.count <= MAX_TENSOR_MAPS)
-      code = load(gpu, &compilation, error);
-    else
-      error_set(error, "the kernel needs %d addresses, extents, strides and numbers, and the most is %d",
-                plan->parameters.count, MAX_PARAMETERS);
-  }
-  arena_free(&scratch);
-  if (code) program_add_code(program, &gpu->device, &code->code);
-  return code;
 }
 
 void cuda_unload(Code *code) {
@@ -226,17 +212,7 @@ static bool allow_shared(CudaDevice *gpu, CudaCode *code, unsigned bytes, Error 
 }
 
 static const CudaCode *code_for(CudaDevice *gpu, const Launch *launch, Error *error) {
-  Program *program = launch->program;
-  Facts facts;
-  size_t bytes = facts_bytes(program->kernel);
-  if (program->source)
-    memset(&facts, 0, bytes);
-  else
-    facts_of_launch(program->kernel, launch->grid, launch->arguments, &facts);
-  Code *found = program->code;
-  while (found && (found->device != &gpu->device || memcmp(&((CudaCode *)found)->facts, &facts, bytes) != 0))
-    found = found->next;
-  CudaCode *code = found ? (CudaCode *)found : add_code(gpu, program, &facts, error);
+  CudaCode *code = (CudaCode *)code_for_launch(&gpu->device, launch, error);
   if (!code) return NULL;
   return launch->shared_bytes <= code->shared_bytes || allow_shared(gpu, code, launch->shared_bytes, error) ? code
                                                                                                             : NULL;

@@ -153,16 +153,13 @@ static bool knows(const Nvrtc *nvrtc, const char *arch, Error *error) {
   return error_set(error, UNKNOWN_ARCH " (this one is %s)", nvrtc->major, nvrtc->minor, arch, nvrtc->path);
 }
 
-// Any will do if `arch` is NULL. If none does, the error is about the first.
-static const NvrtcFile *load_for(Nvrtc *nvrtc, const char *arch, Error *error) {
+const NvrtcFile *nvrtc_load(Nvrtc *nvrtc, const char *arch, Error *error) {
   Error later;
   const NvrtcFile *file;
   for (int i = 0; (file = nvrtc_file(nvrtc, i)); i++, error = &later)
     if (open_file(nvrtc, file, error) && (!arch || knows(nvrtc, arch, error))) return file;
   return NULL;
 }
-
-bool nvrtc_load(Nvrtc *nvrtc, Error *error) { return load_for(nvrtc, nvrtc->gpu_arch, error); }
 
 // ---- Compiling
 
@@ -229,8 +226,7 @@ static void compile(void *context) {
   if (job->report) job->ptx = fetch(running, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &bytes);
 }
 
-void nvrtc_compile(Arena *arena, Nvrtc *nvrtc, NvrtcJob *job) {
-  if (!(job->compiler = load_for(nvrtc, job->arch, arena->error))) arena_escape(arena);
+void nvrtc_compile(Arena *arena, const Nvrtc *nvrtc, NvrtcJob *job) {
   Running running = {arena, nvrtc, job, NULL};
   bool compiled = arena_run(arena, compile, &running, arena->error);
   if (running.program) nvrtc->nvrtcDestroyProgram(&running.program);

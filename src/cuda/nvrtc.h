@@ -53,8 +53,9 @@ typedef struct Nvrtc {
 bool nvrtc_find(Nvrtc *nvrtc, int driver_version, Error *error);
 // After nvrtc_find. Searches no further than it must, since that takes milliseconds. NULL past the last.
 const NvrtcFile *nvrtc_file(Nvrtc *nvrtc, int index);
-// After nvrtc_find. Loads the one for the GPU, or without a GPU the first that works.
-bool nvrtc_load(Nvrtc *nvrtc, Error *error);
+// After nvrtc_find. Loads the first that works and knows `arch`, which may be NULL. If there is none, the error is
+// about the first.
+const NvrtcFile *nvrtc_load(Nvrtc *nvrtc, const char *arch, Error *error);
 
 typedef struct NvrtcJob {
   const char *source, *arch;
@@ -64,8 +65,7 @@ typedef struct NvrtcJob {
   const char *cubin, *ptx, *log;
   const char *entry; // the function's name in the cubin
   size_t cubin_bytes;
-  const NvrtcFile *compiler;
 } NvrtcJob;
 
-// Inside arena_run, after nvrtc_find. Fills the job's results.
-void nvrtc_compile(Arena *arena, Nvrtc *nvrtc, NvrtcJob *job);
+// Inside arena_run, after nvrtc_load for the job's architecture, and on any thread. Fills the job's results.
+void nvrtc_compile(Arena *arena, const Nvrtc *nvrtc, NvrtcJob *job);

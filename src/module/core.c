@@ -26,6 +26,8 @@ int open_core(lua_State *L) {
                                        {"capturing", core_capturing},       {"uncaptured", core_uncaptured},
                                        {"with_recipes", core_with_recipes}, {NULL, NULL}};
   luaL_newlib(L, functions);
+  lua_pushcfunction(L, core_compiled_together);
+  lua_setfield(L, -2, "compiled_together");
   luaL_setfuncs(L, operand_functions, 0);
   luaL_setfuncs(L, measure_core_functions, 0);
   luaL_setfuncs(L, trial_functions, 0);

@@ -1,7 +1,8 @@
 // gpu.capture, and the graph userdata.
 //
 // A graph's user value is its table of notes. The keys keep alive the kernels that it launches, and `before_launch` is
-// a function that the library may put there, which is how random numbers advance.
+// a function that the library may put there, which is how random numbers advance. `runs_once` is true in the notes
+// of work that is only held back to be compiled.
 #include "module/module.h"
 #include "runtime/graph.h"
 
@@ -43,6 +44,47 @@ int core_uncaptured(lua_State *L) {
   int status = lua_pcall(L, lua_gettop(L) - 1, 1, 0);
   runtime->capture = capture;
   return status == LUA_OK ? 1 : lua_error(L);
+}
+
+// Outside a capture, the work goes to a graph that is launched once and then freed.
+int core_compiled_together(lua_State *L) {
+  enum { OUTER_NOTES = 1, NOTES, FUNCTION };
+  luaL_checktype(L, 1, LUA_TFUNCTION);
+  Module *module = module_of(L);
+  Runtime *runtime = &module->runtime;
+  Graph own = {0}, *outer = runtime->capture, *graph = outer ? outer : &own;
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &NOTES_KEY);
+  if (outer) {
+    lua_pushvalue(L, -1);
+  } else {
+    lua_newtable(L);
+    lua_pushboolean(L, true);
+    lua_setfield(L, -2, "runs_once");
+  }
+  lua_pushvalue(L, -1);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &NOTES_KEY);
+  lua_rotate(L, 1, 2);
+
+  int first = graph->recorded.count;
+  bool nested = graph->puts_off_compiling;
+  runtime->capture = graph, graph->puts_off_compiling = true;
+  int status = lua_pcall(L, lua_gettop(L) - FUNCTION, LUA_MULTRET, 0);
+  runtime->capture = outer, graph->puts_off_compiling = nested;
+
+  // Of several errors, the earliest work's is raised.
+  Error error;
+  bool done = nested || graph_compile(graph, runtime, first, &error);
+  WorkObserver *observer = runtime->observer; // which has been told already
+  runtime->observer = NULL;
+  watch_for_interrupts(module);
+  done &= graph_launch(&own, runtime, &error);
+  runtime->observer = observer;
+  graph_free(&own);
+  luaL_checkstack(L, 1, NULL);
+  lua_pushvalue(L, OUTER_NOTES);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &NOTES_KEY);
+  if (!done) fail_with(L, &error);
+  return status == LUA_OK ? lua_gettop(L) - NOTES : lua_error(L);
 }
 
 static int gpu_capture(lua_State *L) {

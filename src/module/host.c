@@ -6,6 +6,7 @@
 #include "gputile.h"
 #include "module/dlpack.h"
 #include "runtime/streams.h"
+#include "runtime/temporaries.h"
 
 static const char ERROR_KEY = 0; // its address is a key in the registry
 
@@ -199,6 +200,7 @@ static const Array *hand_over(lua_State *L, const Request *request) {
   if (!array) fail(L, "%s is %s, not an array", request->name ? request->name : "the top value", show_value(L, -1));
   if (array_device(array)->is_host) wait_to_read(L, array);
   join_streams(L, array_device(array));
+  buffer_stays_put(*array->buffer);
   return array;
 }
 

@@ -95,6 +95,9 @@ void keep_in_capture(lua_State *L, int index);
 int core_capturing(lua_State *L);
 // core.uncaptured(f, ...): the result of f, whose work runs at once even inside a capture.
 int core_uncaptured(lua_State *L);
+// core.compiled_together(f, ...): the results of f, whose work is held back as by a capture, then compiled on several
+// threads, and then queued. If f raises or a kernel does not compile, the work before that is still queued.
+int core_compiled_together(lua_State *L);
 
 // ---- measure.c
 

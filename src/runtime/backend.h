@@ -6,8 +6,6 @@
 #include "lower/lower.h"
 #include "runtime/device.h"
 
-struct Compilation;
-
 typedef struct BackendOps {
   const char *name;    // its devices are "name:0", "name:1" and so on
   size_t bytes;        // of its own struct, which starts with a Backend and is zeroed
@@ -32,8 +30,10 @@ typedef struct BackendOps {
   // What binaries are cached under, besides their source: a text for each compiler that `build` might use, the
   // preferred first, and NULL past the last. It loads none of them, and fails if there is none.
   const char *(*identify_compiler)(Backend *backend, Arena *arena, int index);
-  // From the source to the binary. Returns the index of the compiler that it used.
-  int (*build)(Backend *backend, Arena *arena, struct Compilation *compilation);
+  // Makes `build` ready for that architecture, until the next call. Returns the index of the compiler that it will use.
+  int (*load_compiler)(Backend *backend, Arena *arena, const char *arch);
+  // From the source to the binary. Several threads call it at once, each with an arena of its own.
+  void (*build)(const Backend *backend, Arena *arena, Compilation *compilation);
 } BackendOps;
 
 struct Backend {

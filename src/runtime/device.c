@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "runtime/runtime.h"
+#include "runtime/graph.h"
 #include "runtime/streams.h"
 
 bool device_report(Device *device, Error *error) {
@@ -46,6 +46,7 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
   device->used += bytes;
   device->held += bytes;
   if (device->peak < device->used) device->peak = device->used;
+  if (device->runtime->capture) temporaries_note_made(&device->runtime->capture->temporaries, buffer);
   return buffer;
 }
 
@@ -73,8 +74,11 @@ static void release(Buffer *buffer) {
 }
 
 void buffer_drop(Buffer *buffer) {
-  if (!buffer || --buffer->holders) return;
+  if (!buffer) return;
   Device *device = buffer->device;
+  Graph *capture = device->runtime->capture;
+  if (--buffer->holders && capture) temporaries_note_drop(&capture->temporaries, buffer);
+  if (buffer->holders) return;
   if (buffer->borrowed) {
     // Even with no callback, the host may take a freed array as leave to reuse its memory.
     device->ops->drain(device, true, &device->runtime->unheard);

@@ -7,6 +7,7 @@
 typedef struct Backend Backend;
 typedef struct Buffer Buffer;
 typedef struct Code Code;
+typedef struct Compilation Compilation;
 typedef struct Device Device;
 typedef struct Program Program;
 typedef struct Runtime Runtime;
@@ -53,7 +54,9 @@ typedef struct DeviceOps {
   // Compiles what the launch needs, as launching would, and adds it to the program's code.
   bool (*prepare)(Device *device, const Launch *launch, Error *error);
   bool (*launch)(Device *device, const Launch *launch, Error *error);
-  // Frees code that `prepare` or `launch` added, after a wait. NULL if that lives in the kernel's arena.
+  // A GPU's code from a binary, for code_for_launch; NULL if that fails. The CPU has neither this nor `unload`.
+  Code *(*load)(Device *device, const Compilation *compilation, Error *error);
+  // After a wait.
   void (*unload)(Code *code);
   // Waits for the current stream or for `all`, and hands the kernels' records to messages.h.
   bool (*drain)(Device *device, bool all, Error *error);
@@ -138,6 +141,8 @@ struct Buffer {
   bool borrowed;               // from the host
   void (*give_back)(void *to); // may be NULL
   void *lender;
+  uint64_t temporary_mark; // these two are for temporaries.h
+  struct Mention *mentions;
 };
 
 // These return a buffer with one holder, or NULL.

@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+#include "runtime/program.h"
+
 typedef struct Recording {
   Graph *graph;
   const Work *work;
@@ -13,21 +15,52 @@ static void copy_work(void *context) {
   Graph *graph = ((Recording *)context)->graph;
   Arena *arena = &graph->arena;
   Work work = *((Recording *)context)->work;
-  work.uses = arena_copy(arena, work.uses, (size_t)work.use_count * sizeof(Use));
+  Use *uses = arena_copy(arena, work.uses, (size_t)work.use_count * sizeof(Use));
+  Strided *views = NULL; // a launch has one for each use
+  work.uses = uses;
   if (work.kind == WORK_LAUNCH) {
     Arguments *arguments = arena_copy(arena, work.launch.arguments, sizeof *arguments);
-    for (int i = 0; i < arguments->array_count; i++)
-      arguments->arrays[i] = arena_copy(arena, arguments->arrays[i], sizeof(Strided));
+    views = NEW(arena, Strided, arguments->array_count);
+    for (int i = 0; i < arguments->array_count; i++) views[i] = *arguments->arrays[i], arguments->arrays[i] = &views[i];
     work.launch.arguments = arguments;
     work.launch.grid = arena_copy(arena, work.launch.grid, sizeof(Grid));
   }
+  for (int i = 0; i < work.use_count; i++) {
+    if (views && work.launch.program->source) buffer_stays_put(uses[i].buffer); // it may store the address
+    temporaries_note_use(&graph->temporaries, arena, graph->recorded.count, &uses[i], views ? &views[i] : NULL);
+  }
   PUSH(arena, graph->recorded, work);
-  for (int i = 0; i < work.use_count; i++) buffer_hold(work.uses[i].buffer);
+  for (int i = 0; i < work.use_count; i++) buffer_hold(uses[i].buffer);
+}
+
+static bool prepare(const Work *work, Error *error) {
+  return work->kind != WORK_LAUNCH || work->device->ops->prepare(work->device, &work->launch, error);
 }
 
 bool graph_record(Graph *graph, const Work *work, Error *error) {
-  return (work->kind != WORK_LAUNCH || work->device->ops->prepare(work->device, &work->launch, error)) &&
-         arena_run(&graph->arena, copy_work, &(Recording){graph, work}, error);
+  if (!graph->puts_off_compiling && !prepare(work, error)) return false;
+  if (arena_run(&graph->arena, copy_work, &(Recording){graph, work}, error)) return true;
+  graph->temporaries = (Temporaries){0}; // it may have noted uses that the graph lacks
+  return false;
+}
+
+static void drop_work_from(Graph *graph, int first) {
+  graph->temporaries = (Temporaries){0};
+  for (int i = first; i < graph->recorded.count; i++) {
+    const Work *work = &graph->recorded.items[i];
+    for (int j = 0; j < work->use_count; j++) buffer_drop(work->uses[j].buffer);
+  }
+  graph->recorded.count = first;
+}
+
+bool graph_compile(Graph *graph, Runtime *runtime, int first, Error *error) {
+  int count = graph->recorded.count;
+  for (int i = 0; i < runtime->device_count && first < count; i++)
+    if (runtime->devices[i]->ops->load)
+      compile_together(runtime->devices[i], graph->recorded.items + first, count - first);
+  for (int i = first; i < count; i++)
+    if (!prepare(&graph->recorded.items[i], error)) return drop_work_from(graph, i), false;
+  return true;
 }
 
 static int by_buffer(const void *a, const void *b) {
@@ -91,10 +124,7 @@ void graph_free(Graph *graph) {
     const Work *work = &graph->merged.items[i];
     if (work->kind == WORK_REPLAY && work->replay) work->device->ops->destroy_graph(work->replay);
   }
-  for (int i = 0; i < graph->recorded.count; i++) {
-    const Work *work = &graph->recorded.items[i];
-    for (int j = 0; j < work->use_count; j++) buffer_drop(work->uses[j].buffer);
-  }
+  drop_work_from(graph, 0);
   arena_free(&graph->arena);
   *graph = (Graph){0};
 }

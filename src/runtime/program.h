@@ -8,6 +8,7 @@
 struct Code {
   Code *next;
   Device *device;
+  Facts facts; // that a GPU's was made for
 };
 
 struct Program {
@@ -33,13 +34,18 @@ Program *program_new(Runtime *runtime, Kernel *kernel, Error *error);
 // It, or its twin with fewer checks if those cannot fail in this launch.
 Program *program_for_launch(Program *program, const Grid *grid, const Arguments *arguments);
 static inline void program_add_code(Program *program, Device *device, Code *code) {
-  *code = (Code){program->code, device};
+  *code = (Code){.next = program->code, .device = device};
   program->code = code;
 }
 // Before that arena is freed. Work that uses the program may still be queued.
 void program_release(Program *program);
 
-typedef struct Compilation {
+// The pass for a GPU, or "all", after which GPUTILE_DUMP wants the IR. NULL if there is none.
+const char *dumped_gpu_pass(const Runtime *runtime);
+
+// ---- compile.c
+
+struct Compilation {
   const Program *program;
   const Facts *facts;
   const Device *device; // NULL to compile for `arch`, with whichever back end knows that name
@@ -59,13 +65,15 @@ typedef struct Compilation {
   // Those of `build` for a report.
   const char *assembly, *log;
   int registers, spill_bytes, static_shared_bytes;
-} Compilation;
+};
 
 // For a GPU. The results live in `scratch`.
 bool program_compile(Arena *scratch, Compilation *compilation, Error *error);
-
-// The pass for a GPU, or "all", after which GPUTILE_DUMP wants the IR. NULL if there is none.
-const char *dumped_gpu_pass(const Runtime *runtime);
+// For a GPU's `prepare` and `launch`. If the program has no code for the launch's facts, compiles and loads that.
+Code *code_for_launch(Device *device, const Launch *launch, Error *error);
+// Does the same for all of this GPU's launches among the work, on several threads. What fails is left without code, so
+// its launch tries again and gets the error.
+void compile_together(Device *device, const Work *works, int count);
 
 // ---- explain.c
 

@@ -73,6 +73,8 @@ bool work_queue(const Work *work, Error *error) {
   Runtime *runtime = device->runtime;
   if (runtime->observer) runtime->observer->note(runtime->observer, work);
   if (runtime->capture) return graph_record(runtime->capture, work, error);
+  // A rehearsal is undone, and so leaves nothing in a buffer.
+  for (int i = 0; i < work->use_count && !runtime->rehearsals; i++) buffer_stays_put(work->uses[i].buffer);
   if (runtime->trace) {
     if (!trace_note(runtime->trace, work, error)) return false;
     if (runtime->trace->jitter && work->kind == WORK_LAUNCH) return jitter_queue(runtime->trace, work, error);

@@ -49,6 +49,95 @@ support.each_device("gpu.capture", function(device)
     assert.equal(before, gpu.memory().used)
   end)
 
+  it("holds three arrays of a chain that frees its steps", function()
+    local a, out = gpu.array { 1, 2, 3, 4 }, nil
+    collectgarbage()
+    local before, most = gpu.memory().used, 0
+    local graph <close> = gpu.capture(function()
+      for i = 1, 200 do
+        local last <close> = out
+        out = gpu.empty(1024)
+        add:launch(1, out:slice(1, 9, 12), i == 1 and a or last:slice(1, 9, 12), 1)
+      end
+      most = gpu.memory().used
+    end)
+    assert.equal(3 * 4096, most - before)
+    for n = 0, 1 do
+      graph:launch()
+      assert.same({ 201 + 200 * n, 202 + 200 * n, 203 + 200 * n, 204 + 200 * n }, out:slice(1, 9, 12):totable())
+      a:copy(out:slice(1, 9, 12))
+    end
+  end)
+
+  it("shares no memory of an array that outlives it, or that is filled outside it", function()
+    local core = require "gpu.core"
+    local input, out = nil, gpu.zeros { 4, 4 }
+    local function scribble() gpu.full(4, -99):free() end
+    local graph <close> = gpu.capture(function()
+      scribble()
+      input = gpu.empty(4)
+      add:launch(1, out[1], input, 1)
+      scribble()
+      out[2]:copy { 5, 6, 7, 8 }
+      scribble()
+      for row, make in pairs {
+        [3] = function() return core.uncaptured(gpu.ones, 4) end,
+        [4] = function() return core.uncaptured(gpu.fill, gpu.empty(4), 1) end,
+      } do
+        local counts <close> = make()
+        add:launch(1, counts, counts, 1)
+        out[row]:copy(counts)
+      end
+      scribble()
+    end)
+    input:fill(3)
+    for n = 2, 3 do
+      graph:launch()
+      assert.same({ { 4, 4, 4, 4 }, { 5, 6, 7, 8 }, { n, n, n, n }, { n, n, n, n } }, out:totable())
+    end
+  end)
+
+  it("gives what plain Lua does, however arrays are made and freed", function()
+    local together = require("gpu.core").compiled_together
+    for seed = 1, 20 do
+      math.randomseed(seed)
+      local live, values = { gpu.zeros(16) }, { 0 }
+      local function view(i) return live[i]:slice(1, 9, 12) end
+      local function step()
+        local from, length, n = math.random(#live), 16 * math.random(5), math.random(9)
+        live[#live + 1], values[#live + 1] = gpu.empty(length), values[from] + n
+        if n <= 2 then
+          add:launch(1, view(#live), view(#live):copy(view(from)), n)
+        else
+          add:launch(1, view(#live), view(from), n)
+        end
+        while #live > math.random(2, 8) do
+          local dead = math.random(2, #live)
+          table.remove(values, dead)
+          table.remove(live, dead):free()
+        end
+      end
+      local graph <close> = gpu.capture(function()
+        for i = 1, 60 do
+          if i % 3 == 0 then
+            together(step)
+          elseif i % 17 == 0 then
+            local inner <close> = gpu.capture(step)
+            inner:launch()
+          else
+            step()
+          end
+        end
+      end)
+      for _ = 1, 2 do
+        graph:launch()
+        for i, value in ipairs(values) do
+          assert.same({ value, value, value, value }, view(i):totable(), "seed " .. seed)
+        end
+      end
+    end
+  end)
+
   it("draws at each replay what a call would, also inside another graph", function()
     local a, b = gpu.empty(4), gpu.empty(3)
     local function step()

@@ -168,17 +168,13 @@ static bool fill(Device *device, char *to, uint32_t pattern, int width, size_t c
 }
 
 static bool prepare(Device *device, const Launch *launch, Error *error) {
-  Program *program = launch->program;
-  for (const Code *code = program->code; code; code = code->next)
-    if (code->device == device) return true;
-  Facts facts;
-  facts_of_launch(program->kernel, launch->grid, launch->arguments, &facts);
-  Arena scratch = {0};
-  bool made = program_compile(&scratch, &(Compilation){.program = program, .facts = &facts, .device = device}, error);
-  arena_free(&scratch);
-  if (made) program_add_code(program, device, take(sizeof(Code)));
-  backend_of(device)->loaded += made;
-  return made;
+  return code_for_launch(device, launch, error);
+}
+
+static Code *load(Device *device, const Compilation *compilation, Error *error) {
+  (void)compilation, (void)error;
+  backend_of(device)->loaded++;
+  return take(sizeof(Code));
 }
 
 static void unload(Code *code) {
@@ -215,8 +211,8 @@ static void close_device(Device *device) {
 
 #define REQUIRED_OPS \
   .allocate = allocate, .release = release, .reserved = reserved, .copy = copy, .fill = fill, .prepare = prepare, \
-  .launch = launch, .unload = unload, .drain = drain, .set_timestamp = set_timestamp, .elapsed = elapsed, \
-  .drop_timestamp = drop_timestamp, .close = close_device
+  .launch = launch, .load = load, .unload = unload, .drain = drain, .set_timestamp = set_timestamp, \
+  .elapsed = elapsed, .drop_timestamp = drop_timestamp, .close = close_device
 
 static bool parse_target(const char *arch, Target *target) {
   return !strcmp(arch, "toy_1") && cuda_parse_target("sm_75", target);
@@ -261,13 +257,17 @@ static const char *identify_compiler(Backend *backend, Arena *arena, int index) 
   return index ? NULL : "toy";
 }
 
-static int build(Backend *backend, Arena *arena, Compilation *compilation) {
-  (void)arena;
+static int load_compiler(Backend *backend, Arena *arena, const char *arch) {
+  (void)arena, (void)arch;
   ((ToyBackend *)backend)->built++;
+  return 0;
+}
+
+static void build(const Backend *backend, Arena *arena, Compilation *compilation) {
+  (void)backend, (void)arena;
   compilation->binary = compilation->assembly = compilation->source;
   compilation->binary_bytes = strlen(compilation->source);
   compilation->entry = compilation->log = "";
-  return 0;
 }
 
 static const BackendOps toy_backend = {
@@ -283,6 +283,7 @@ static const BackendOps toy_backend = {
     .parse_target = parse_target,
     .emit = emit_cuda,
     .identify_compiler = identify_compiler,
+    .load_compiler = load_compiler,
     .build = build,
 };
 

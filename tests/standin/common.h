@@ -1,6 +1,7 @@
 // What the stand-in driver and the stand-in NVRTC share.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -26,7 +27,7 @@ inline double setting(const char *name, double fallback) {
 inline int note_call(const char *function) {
   static FILE *const log = getenv("STANDIN_LOG") ? fopen(getenv("STANDIN_LOG"), "ae") : nullptr;
   static const char *const failure = getenv("STANDIN_FAIL");
-  static int calls;
+  static std::atomic<int> calls;
   if (log) fprintf(log, "%s\n", function), fflush(log);
   char name[64];
   int nth = 0, code = 2;

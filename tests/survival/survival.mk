@@ -29,7 +29,7 @@ SPECS_address = $(filter-out tests/install/% tests/standin/%,$(SPECS))
 # Those with several states, or many blocks on the CPU. The stand-in puts TSan's hooks to a use of its own.
 # processes_spec counts threads, of which TSan adds one, and starts them after a fork, which TSan does not allow.
 SPECS_thread = $(filter-out %/processes_spec.lua, \
-  $(filter %/host_spec.lua tests/arrays/% tests/cpu/% tests/kernels/%,$(SPECS)))
+  $(filter %/host_spec.lua %/together_spec.lua tests/arrays/% tests/cpu/% tests/kernels/%,$(SPECS)))
 
 sanitize: sanitize-address sanitize-thread
 

@@ -114,7 +114,7 @@ local reserve
 ---@return { seed: integer?, drawn: integer, from_origins: integer?, origins: table<string, gpu.Array>? }
 local function current()
   local notes = core.capturing()
-  if not notes then return generator end
+  if not notes or notes.runs_once then return generator end
   if notes.generator then return notes.generator end
   local own = { drawn = 0, from_origins = 0, origins = {} }
   notes.generator = own
