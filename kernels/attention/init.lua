@@ -1,49 +1,9 @@
 -- gpu.attention(q, k, v, {causal=, scale=, length=, out=}?), on arrays of {batch, heads, length, width}.
 -- Several heads of q may share one of k and v. A query that sees no key gives zeros.
-local gpu = require "gpu"
-local kernels = require "gpu.kernels.attention.kernels"
+local attend = require "gpu.kernels.attention.attend"
 local operands = require "gpu.arrays.operands"
-local plans = require "gpu.kernels.attention.plans"
 
-local by_tiles, one_query, join_parts = kernels.by_tiles, kernels.one_query, kernels.join_parts
 local show = operands.show_shape
-
-local LOG2E = 1 / math.log(2)
-
----@param plan gpu.AttentionPlan
----@param q gpu.Array
----@return table
-local function empty_parts(plan, q)
-  local like, parts = { dtype = kernels.sums_for(q), device = q.device }, { count = plan.parts }
-  for n, width in ipairs { 1, 1, plan.value_width } do
-    parts[n] = gpu.empty({ plan.grid[3], plan.grid[2], plan.all_rows, width }, like)
-  end
-  return parts
-end
-
----@param plan gpu.AttentionPlan
----@param q gpu.Array
----@param k gpu.Array
----@param v gpu.Array
----@param out gpu.Array
----@param length gpu.Array?
----@param scale number
-local function attend(plan, q, k, v, out, length, scale)
-  local parts = plan.parts > 1 and empty_parts(plan, q) or nil
-  local TM, TN, D, DV, group = plan.tile.rows, plan.tile.keys, plan.width, plan.value_width, plan.group
-  if TM == 1 then
-    one_query:launch(plan.grid, q, k, v, out, length, parts, scale, TN)
-  else
-    local late, early = scale > 0 and scale or 1.0, scale <= 0 and scale
-    by_tiles:launch(plan.grid, q, k, v, out, length, parts, group, plan.causal, late, early, TM, TN, D, DV, plan.lanes)
-  end
-  if not parts then return end
-  local join = plan.join
-  join_parts:launch(join.grid, parts, out, group, join.parts, join.rows, DV)
-  for _, array in ipairs(parts) do
-    array:free()
-  end
-end
 
 ---@param q gpu.Array
 ---@param k gpu.Array
@@ -86,12 +46,7 @@ return function(q, k, v, options)
   if options.scale ~= nil and type(options.scale) ~= "number" then
     operands.fail("attention", "scale must be a number, not a %s", type(options.scale))
   end
-  local scale = (options.scale or keys[4] ^ -0.5) * LOG2E
   local out = operands.strided_result("attention", options.out, shape, q.dtype, q, k, v, length)
-  if out.size > 0 then
-    local causal = options.causal and shape[3] > 1 or false -- the last query sees every key
-    local plan = plans.choose(q.device, q.dtype, shape, keys, causal, length ~= nil)
-    attend(plan, q, k, v, out, length, scale)
-  end
+  if out.size > 0 then attend(q, k, v, out, shape, keys, length, options) end
   return operands.deliver(out, options.out)
 end

@@ -6,6 +6,8 @@
 --
 -- `parts` is for split-K: each entry of the batch has `parts.count` blocks, each for a part of the keys. They leave
 -- their top scores and sums in its three arrays, whose axes are the grid's, backwards.
+--
+-- `fusion` is for an epilogue, as fused.lua describes it. `out` is then the first of its results.
 local gpu = require "gpu"
 
 local kernels = {}
@@ -52,11 +54,34 @@ local function load_queries(q, group, TM, D)
   return q:gather({ head, query, gpu.arange(D) }, { pad = 0 })
 end
 
-local function store_result(out, group, total, acc)
+-- The block's tile of an array of the result's shape, or one row or column of that where they are all the same.
+local function load_like_result(array, group, TM, DV, same_rows, same_columns)
+  local width = same_columns and 1 or DV
+  if not group then
+    return array[gpu.bid(3)][gpu.bid(2)]:load({ same_rows and 1 or gpu.bid(1), 1 }, { same_rows and 1 or TM, width })
+  end
+  local head, query = place_of(rows_of_block(TM), group)
+  return array[gpu.bid(3)]:gather({ head, query, gpu.arange(width) }, { pad = 0 })
+end
+
+local function store_tile(out, group, tile)
+  if not group then return out[gpu.bid(3)][gpu.bid(2)]:store({ gpu.bid(1), 1 }, tile) end
+  local head, query = place_of(rows_of_block(#tile), group)
+  out[gpu.bid(3)]:scatter({ head, query, gpu.arange(tile.shape[2]) }, tile, { outside = "drop" })
+end
+
+local function store_result(out, group, total, acc, fusion)
   local result = acc / gpu.where(total:eq(0), 1, total)
-  if not group then return out[gpu.bid(3)][gpu.bid(2)]:store({ gpu.bid(1), 1 }, result) end
-  local head, query = place_of(rows_of_block(#acc), group)
-  out[gpu.bid(3)]:scatter({ head, query, gpu.arange(acc.shape[2]) }, result, { outside = "drop" })
+  if not fusion then return store_tile(out, group, result) end
+  local outs, values = { out, table.unpack(fusion.more_outs) }, {}
+  for n, operand in ipairs(fusion.operands) do
+    local array = operand.out and outs[operand.out] or operand.array
+    values[n] = array and load_like_result(array, group, #acc, acc.shape[2], operand.same_rows, operand.same_columns)
+      or operand.number
+  end
+  for n, tile in ipairs { fusion.epilogue(result, table.unpack(values)) } do
+    store_tile(outs[n], group, gpu.broadcast(tile, acc.shape))
+  end
 end
 
 local function store_part(parts, ...)
@@ -72,7 +97,7 @@ local function partial_sums(p, lanes)
 end
 
 -- `late` scales the scores inside the exponential, where it is free; `early` is for a factor that is not positive.
-kernels.by_tiles = gpu.kernel(function(q, k, v, out, length, parts, group, causal, late, early, TM, TN, D, DV, lanes)
+local function by_tiles(q, k, v, out, length, parts, group, causal, late, early, TM, TN, D, DV, lanes, fusion)
   local count, sums = keys_in_use(k, length), sums_for(q)
   local function seen_by(row) return causal and select(2, place_of(row, group)) + count - q.shape[3] or count end
   local sees, first_sees = seen_by(rows_of_block(TM)), seen_by((gpu.bid(1) - 1) * TM + 1)
@@ -96,8 +121,9 @@ kernels.by_tiles = gpu.kernel(function(q, k, v, out, length, parts, group, causa
   end
   total = total:sum(2)
   if parts then return store_part(parts, top, total, acc) end
-  store_result(out, group, total, acc)
-end, { name = "attention" })
+  store_result(out, group, total, acc, fusion)
+end
+kernels.by_tiles = gpu.kernel(by_tiles, { name = "attention" })
 
 -- Joins sums whose weights are relative to different top scores, along the first axis.
 local function join(top, total, acc)
@@ -108,7 +134,7 @@ end
 
 -- One query is bound by memory and needs no tensor cores. Each row of the tile keeps sums of its own, so the loop
 -- reduces nothing across them.
-kernels.one_query = gpu.kernel(function(q, all_k, all_v, out, length, parts, scale, TN)
+kernels.one_query = gpu.kernel(function(q, all_k, all_v, out, length, parts, scale, TN, fusion)
   local h, D, DV, sums = gpu.bid(2), q.shape[4], out.shape[4], sums_for(q)
   local shared, count = (h - 1) // (q.shape[2] // all_k.shape[2]) + 1, keys_in_use(all_k, length)
   local b, first, last = share_of(cdiv(count, TN), parts)
@@ -127,18 +153,18 @@ kernels.one_query = gpu.kernel(function(q, all_k, all_v, out, length, parts, sca
   end
   top, total, acc = join(top, total, acc)
   if parts then return store_part(parts, top, total, acc) end
-  store_result(out, nil, total, acc)
+  store_result(out, nil, total, acc, fusion)
 end, { name = "attention_one_query" })
 
 -- Ends split-K, for TM rows and at most TP parts.
-kernels.join_parts = gpu.kernel(function(parts, out, group, TP, TM, DV)
+kernels.join_parts = gpu.kernel(function(parts, out, group, TP, TM, DV, fusion)
   local first = (gpu.bid(3) - 1) * parts.count + 1
   local function read(array, width, pad)
     local own = array:permute({ 2, 1, 3, 4 })[gpu.bid(2)]:slice(1, first, first + parts.count - 1)
     return own:load({ 1, gpu.bid(1), 1 }, { TP, TM, width }, { pad = pad })
   end
   local _, total, acc = join(read(parts[1], 1, LOWEST), read(parts[2], 1, 0), read(parts[3], DV, 0))
-  store_result(out, group, total:squeeze(1), acc:squeeze(1))
+  store_result(out, group, total:squeeze(1), acc:squeeze(1), fusion)
 end, { name = "attention_parts" })
 
 return kernels

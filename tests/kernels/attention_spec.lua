@@ -71,6 +71,61 @@ local function check(case)
   compare(case, used, q, k, v, out)
 end
 
+-- The first out is an operand too, and the others are of other dtypes, one with nothing from the result.
+local function check_fused(case)
+  local q, k, v, updated = operands(case)
+  local shape = updated.shape
+  local by_row, by_column = random({ shape[1], shape[2], shape[3], 1 }, "f32"), random({ shape[2], 1, shape[4] }, "f16")
+  local counts = gpu.arange(updated.size):astype("i32"):reshape(shape)
+  local plain = gpu.empty({ shape[1], shape[2], shape[4], shape[3] }, case.dtype == "f64" and "f64" or "f32")
+  local copied, before = gpu.empty(shape, "f16"), updated:totable()
+  plain = plain:permute { 1, 2, 4, 3 }
+  require "gpu.kernels.attention.fused" {
+    q = q,
+    k = k,
+    v = v,
+    options = { causal = case.causal, scale = case.scale, length = case.length and gpu.array({ case.length }, "i32") },
+    outs = { updated, plain, copied },
+    operands = { updated, 0.5, by_row:broadcast(shape), by_column:broadcast(shape), counts },
+    epilogue = function(x, old, factor, row, column, count)
+      return (x * factor + old * row - column + count % 3):astype(old.dtype), x, column
+    end,
+  }
+  compare(case, case.length or case.keys, q, k, v, plain)
+  local X, U, C, rows, columns =
+    plain:totable(), updated:totable(), copied:totable(), by_row:totable(), by_column:totable()
+  local rounding, count = ({ bf16 = 2 ^ -8, f16 = 2 ^ -10 })[case.dtype] or 1e-6, 0
+  for b, heads in ipairs(X) do
+    for h, queries in ipairs(heads) do
+      for i, query in ipairs(queries) do
+        for d, x in ipairs(query) do
+          count = count + 1
+          local want = x * 0.5 + before[b][h][i][d] * rows[b][h][i][1] - columns[h][1][d] + count % 3
+          local tolerance = rounding * math.abs(want) + 1e-5
+          local close = math.abs(U[b][h][i][d] - want) <= tolerance
+          if not close then assert.near(want, U[b][h][i][d], tolerance) end
+        end
+        assert.same(columns[h][1], C[b][h][i])
+      end
+    end
+  end
+end
+
+support.each_device("attention with an epilogue", function()
+  for title, case in pairs {
+    ["whole tiles"] = { dtype = "bf16", batch = 2, heads = 2, queries = 130, keys = 150, width = 64, causal = true },
+    ["a ragged width"] = { dtype = "f16", heads = 2, queries = 70, keys = 90, width = 40, side_by_side = true },
+    ["doubles"] = { dtype = "f64", queries = 37, keys = 40, width = 9, scale = -0.5 },
+    ["one query"] = { dtype = "f32", batch = 2, heads = 3, queries = 1, keys = 300, length = 200, width = 24 },
+    ["one query's split keys"] = { dtype = "f32", queries = 1, keys = 2100, width = 16 },
+    ["packed heads"] = { dtype = "f16", batch = 2, heads = 6, shared = 3, queries = 5, keys = 60, width = 24 },
+    ["packed heads' split keys"] = { dtype = "bf16", heads = 3, shared = 3, queries = 2, keys = 4000, width = 16 },
+    ["many queries' split keys"] = { dtype = "f16", queries = 40, keys = 4000, width = 8, scale = 1 },
+  } do
+    it("takes " .. title, function() check_fused(case) end)
+  end
+end)
+
 support.each_device("gpu.attention", function(device)
   for title, case in pairs {
     ["aligns the last query with the last key"] = {
