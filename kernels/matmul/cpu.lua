@@ -1,19 +1,23 @@
--- Chooses the tiles of a matrix product on the CPU.
+-- Chooses the tiles of a matrix product on the CPU. Times are in multiply-adds of the dtype, about 100,000 of f32 to a
+-- microsecond.
 local core = require "gpu.core"
 local gpu = require "gpu"
 
 local cdiv = gpu.cdiv
 
-local THIN = 12 -- up to this many rows or columns, a product is bound by reading the other operand
-local SHORTEST_PART = 256 -- of K in split-K, which gives the cores more blocks
-local SPLIT_BYTES = 1 << 21 -- of b; with fewer, a second launch costs more than it saves
+local THIN = 16 -- up to this many rows or columns, a product is bound by reading the other operand
+local SHORTEST_PART = 64 -- of K in split-K, which gives the cores longer rows of b
+local SPLIT_BYTES = 1 << 20 -- of b; with fewer, a second launch costs more than it saves
 
--- Rows come in the sixes that stay in registers.
-local ROWS, COLUMNS = { 384, 288, 192, 144, 96, 72, 48, 24 }, { 256, 192, 128, 64 }
-local COPYING, READING = 16, 6 -- what an element of b and one of a cost a tile, in multiply-adds
+-- Rows come in the sixes that stay in registers, and columns in vectors.
+local ROWS = { 504, 384, 288, 252, 192, 144, 120, 96, 72, 60, 48, 36, 24, 18, 12 }
+local COLUMNS = { 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 48, 32, 16 }
+local COPYING, TRANSPOSING, READING = 8, 16, 12 -- an element of b, one of a b that lies along K, and one of a
+local BLOCK, SHARING = 4e4, 3e5 -- starting a block or a step along K, and calling the other cores
+local STRAGGLING = 0.2 -- the share of a block's time by which the last core is late
 
----@return gpu.MatmulPlan
-local function plan(rows, columns, depth) return { rows = rows, columns = columns, depth = depth, split_k = 1 } end
+-- Operands are read where they lie, so tiles may be as large as any. Those that are converted must stay in the cache.
+local AREA, CONVERTED_AREA, LARGEST_RESULT = 1 << 18, 1 << 16, 512 << 10
 
 -- The least power of two from `least` to `most` that covers the extent.
 ---@return integer
@@ -24,42 +28,70 @@ local function covering(extent, least, most)
   return least
 end
 
--- The tile that takes the least time, given that blocks run in waves.
----@return integer rows, integer columns
-local function best_tile(m, n, batch, cores, bytes)
-  local best_rows, best_columns, least = 0, 0, math.huge
-  for _, rows in ipairs(ROWS) do
-    for _, columns in ipairs(COLUMNS) do
-      columns = columns * 4 // math.max(bytes, 4)
-      local down, across = cdiv(m, rows), cdiv(n, columns)
-      local all = m * n + COPYING * down * n + READING * across * m
-      local one = (math.min(rows, m) + COPYING) * (math.min(columns, n) + READING)
-      local time = math.min(all * batch / cores + one, cdiv(down * across * batch, cores) * one)
-      if time <= least then
-        best_rows, best_columns, least = rows, columns, time
-      end
-    end
+---@param product gpu.Product
+---@param rows integer
+---@param columns integer
+---@param k integer what a block sums
+---@return gpu.MatmulPlan
+local function plan(product, rows, columns, k)
+  local area = (product.dtype == "f32" or product.dtype == "f64") and AREA or CONVERTED_AREA
+  local depth = covering(k, 16, math.min(area // covering(math.max(rows, columns), 1, area), 4096))
+  if depth > 64 and 4 * k <= 3 * depth then depth = depth // 4 * 3 end
+  return { rows = rows, columns = columns, depth = depth, split_k = 1, one_step = depth >= product.k }
+end
+
+-- Given that blocks run in waves.
+---@param product gpu.Product
+---@param tile gpu.MatmulPlan
+---@param cores integer
+---@return number
+local function time_of(product, tile, cores)
+  local m, n, k, batch = product.m, product.n, product.k, product.batch
+  local down, across, steps = cdiv(m, tile.rows), cdiv(n, tile.columns), cdiv(k, tile.depth)
+  local lanes = 64 // math.max(core.element_bytes[product.dtype], 4)
+  local copying = product.b_along_k and m > THIN and TRANSPOSING or COPYING
+  local function time_for(rows, columns)
+    -- With fewer than four vectors to a row, the arithmetic waits for its operands.
+    local width = m <= THIN and product.b_along_k and columns or math.max(columns + READING, 3 * lanes)
+    return (rows + copying) * width * k + (steps + 1) * BLOCK + (steps > 1 and 32 * rows * columns or 0)
   end
-  return best_rows, best_columns
+  local blocks, largest = down * across * batch, time_for(math.min(tile.rows, m), math.min(tile.columns, n))
+  local all = blocks * time_for(m / down, n / across)
+  local shared = math.min(all / cores + largest, cdiv(blocks, cores) * largest) + STRAGGLING * largest + SHARING
+  return math.min(all, shared)
 end
 
 ---@param product gpu.Product
 ---@param cores integer
 ---@return gpu.MatmulPlan
 return function(product, cores)
-  local m, n, k, batch = product.m, product.n, product.k, product.batch
-  local bytes = core.element_bytes[product.dtype]
-  if n <= THIN and n < m then return plan(covering(m, 16, 64), n, covering(k, 16, 2048)) end
-  if m > THIN then
-    local rows, columns = best_tile(m, n, batch, cores, bytes)
-    return plan(rows, columns, covering(k, 16, 256))
+  local m, n, k = product.m, product.n, product.k
+  local bytes = math.max(core.element_bytes[product.dtype], 4)
+  if n <= THIN and n < m then return plan(product, covering(m // (4 * cores), 16, 256), n, k) end
+
+  local parts = math.min(cores, k // SHORTEST_PART)
+  if m <= THIN and not product.b_along_k and product.batch == 1 and n * k * bytes >= SPLIT_BYTES and parts > 1 then
+    -- Long rows of b stream best, but each part has a result to write.
+    local columns = covering(n * parts // cores, 64, covering(n, 16, m <= 4 and 2048 or m <= 8 and 512 or 256))
+    parts = math.min(parts, cores // cdiv(n, columns))
+    if parts > 1 then
+      local chosen = plan(product, m, columns, k // (8 * parts))
+      chosen.split_k = parts
+      return chosen
+    end
   end
-  if product.b_along_k then return plan(m, 16, covering(k, 16, 4096)) end
-  -- Long rows of b stream best, and leave too few blocks without split-K.
-  local splits = batch == 1 and n * k * bytes >= SPLIT_BYTES
-  local parts = splits and math.max(math.min(cores, k // SHORTEST_PART), 1) or 1
-  local columns = covering(n * batch * parts // cores, 64, covering(n, 16, m <= 4 and 2048 or 512))
-  local chosen = plan(m, columns, covering(k, 16, (1 << 16) // columns))
-  chosen.split_k = math.min(parts, cdiv(cores, cdiv(n, columns)))
-  return chosen
+
+  local best, least = nil, math.huge
+  for _, rows in ipairs(m <= THIN and { m } or ROWS) do
+    for _, columns in ipairs(COLUMNS) do
+      if rows * columns * bytes <= LARGEST_RESULT and rows < 2 * m and columns < 2 * n + 16 then
+        local tile = plan(product, rows, columns, k)
+        local time = time_of(product, tile, cores)
+        if time <= least then
+          best, least = tile, time
+        end
+      end
+    end
+  end
+  return assert(best)
 end

@@ -9,8 +9,9 @@
 #include "cpu/pool.h"
 
 enum {
-  POLL_COST = 1 << 22,  // between looks at whether to stop
-  CLAIM_COST = 1 << 17, // of the blocks that are claimed together
+  POLL_COST = 1 << 22,    // between looks at whether to stop
+  CLAIM_COST = 1 << 17,   // of the blocks that are claimed together
+  CACHED_BYTES = 1 << 20, // for each core
 };
 
 typedef struct LaunchJob {
@@ -18,6 +19,7 @@ typedef struct LaunchJob {
   const CpuLaunch *launch;
   RaceCheck *check;
   int64_t spent; // by the caller, at its next poll
+  bool streams;
   atomic_bool abandoned;
 } LaunchJob;
 
@@ -27,7 +29,8 @@ static void run_blocks(PoolJob *shared, int member) {
   const int64_t *sides = job->launch->grid->blocks;
   char *frame = pool_frame(shared->pool, member, program->frame_bytes);
   if (!frame) return;
-  Thread thread = {frame, job->launch, program->loops, SHARE_COST, job, member == 0, job->check, {frame, frame}};
+  Thread thread = {frame,       job->launch,  program->loops, SHARE_COST,    job,
+                   member == 0, job->streams, job->check,     {frame, frame}};
   run_steps(&program->setup, &thread);
   int64_t *ids = (int64_t *)frame;
   int fastest = program->may_wait ? 0 : program->fastest_axis;
@@ -65,6 +68,17 @@ bool thread_poll(Thread *thread) {
 
 void thread_abandon(Thread *thread) { thread->job->abandoned = true; }
 
+static double bytes_of(const Arguments *arguments) {
+  double total = 0;
+  for (int i = 0; i < arguments->array_count; i++) {
+    const Strided *array = arguments->arrays[i];
+    double bytes = dtype_bytes(array->dtype);
+    for (int axis = 0; axis < array->rank; axis++) bytes *= array->strides[axis] ? (double)array->shape[axis] : 1;
+    total += bytes;
+  }
+  return total;
+}
+
 bool cpu_launch(CpuPool *pool, const CpuLaunch *launch, Error *error) {
   const CpuProgram *program = launch->program;
   if (!pool_frame(pool, 0, program->frame_bytes)) return error_no_memory(error);
@@ -75,7 +89,9 @@ bool cpu_launch(CpuPool *pool, const CpuLaunch *launch, Error *error) {
   int64_t claim = program->may_wait ? 1 : LESSER(CLAIM_COST / cost, blocks / (8 * cpu_pool_threads(pool)));
   LaunchJob job = {{pool, run_blocks, ask_host, blocks, GREATER(claim, 1), .in_order = program->may_wait},
                    launch,
-                   .spent = SHARE_COST};
+                   .spent = SHARE_COST,
+                   .streams = bytes_of(launch->arguments) >
+                              (double)CACHED_BYTES * (double)LESSER(cpu_pool_threads(pool), blocks)};
   if (program->checked && !(job.check = check_new(launch, error))) return error_no_memory(error);
   pool_run(&job.job, job.check ? 0 : blocks * LESSER(cost, WAKE_COST));
   if (job.check && !check_free(job.check)) return false;

@@ -29,22 +29,28 @@ typedef void ElementLoop(Rows out, const Strips *operands, int rows, int columns
 // Reduces each of `rows` rows to one element, or scans it. Rows shorter than a strip follow one another.
 typedef void RowLoop(char *out, Rows in, int rows, int columns);
 
+enum { PATCH_ROWS = 6, PATCH_STEPS = 16 }; // `by_rows` takes so many rows at a time
+
 // Memory that will be read soon: `rows` rows of `bytes` bytes, of which the first has been asked for up to `done`.
 typedef struct Foresight {
   uintptr_t first, pitch;
   int rows, bytes, done;
+  int pace; // the lines to ask for in every PATCH_STEPS along k
 } Foresight;
 
 // out = acc + a x b, for matrices of m x k and k x n. `out` may be `acc`.
 typedef struct Product {
   Rows out, acc, a, b;
   int m, n, k;
+  // If not NULL, where `by_rows` keeps a panel of b while it goes down the rows, in whole vectors and with no gap. It
+  // may be b itself, if that is such a panel.
+  char *panel;
   Foresight next;
   uintptr_t lead; // if not 0, from each row of b to one that will be read soon
 } Product;
 
 typedef struct MatrixLoops {
-  // Each element adds its products in order. It reads whole vectors of b.
+  // Each element adds its products in order.
   void (*by_rows)(Product *product);
   // For a thin result. The rows of `b` are its columns. NULL for integers.
   void (*by_dots)(const Product *product);

@@ -1,16 +1,15 @@
 // `mma`, by the loops of the instruction set in use.
 //
-// Operands are read where they lie, and the zeros that pad them are left out. When many rows will use it, b is copied
-// a panel at a time into memory that stays in the cache, while the processor fetches the next panel.
+// Operands are read where they lie, and the zeros that pad them are left out. The first rows to use a panel of b copy
+// it into memory that stays in the cache, and the others have the processor fetch the next panel.
+#include "cpu/access.h"
 #include "cpu/elements.h"
-#include "cpu/loans.h"
 
 enum {
-  PANEL_DEPTH = 256, // along k
-  FEW_ROWS = 32,     // up to here, copying b costs more than it saves
-  STREAMS = 16,      // rows of b that are then read side by side, which is as many as a processor follows
-  MOST_DOTS = 12,    // along the shorter side of a result that is taken as dot products
-  SMALL = 16 << 10,  // bytes of a b that is in the cache as it is
+  PANEL_DEPTH = 256,     // along k
+  STREAMS = 16,          // rows of b that a processor follows side by side
+  LEAST_PART = 32 << 10, // bytes of b that are worth a pass over the result
+  MOST_DOTS = 16,        // along the shorter side of a result that is taken as dot products
 };
 
 typedef struct MmaPlan {
@@ -19,7 +18,8 @@ typedef struct MmaPlan {
   int batch, m, n, k, bytes;
   Source a, b;
   ptrdiff_t acc_pitch;
-  size_t panel, copy; // scratch memory for a part of b, and for all of a
+  size_t panel, copy;      // scratch memory for a part of b, and for all of a
+  const TileAccess *store; // that takes the result, if the step does that too
 } MmaPlan;
 
 typedef struct Matrix {
@@ -63,64 +63,83 @@ static Rows pack(const MmaPlan *x, const Thread *thread, size_t offset, Matrix f
   return to;
 }
 
-static Foresight foresight_of(const MmaPlan *x, Matrix panel) {
+static Foresight foresight_of(const MmaPlan *x, Matrix panel, int m) {
+  int chances = GREATER(m / PATCH_ROWS - 1, 1) * ((panel.rows - 1) / PATCH_STEPS + 1);
   if (panel.across != x->bytes) panel = transposed(panel);
-  return (Foresight){(uintptr_t)panel.first, (uintptr_t)panel.down,
-                     panel.lent && panel.across == x->bytes ? panel.rows : 0, panel.columns * x->bytes, 0};
+  if (!panel.lent || panel.across != x->bytes) return (Foresight){0};
+  int before = (int)((uintptr_t)panel.first % CACHE_LINE), bytes = before + panel.columns * x->bytes;
+  return (Foresight){(uintptr_t)panel.first - before, (uintptr_t)panel.down, panel.rows, bytes,
+                     .pace = panel.rows * ((bytes - 1) / CACHE_LINE + 1) / chances + 1};
 }
 
 static Rows from_column(const MmaPlan *x, Rows rows, int column) {
   return (Rows){rows.first + column * x->bytes, rows.pitch};
 }
 
-// `p` has the result's places. A panel that ends within a vector has zeros there, which are quick to multiply.
-static void by_panels(const MmaPlan *x, const Thread *thread, const Product *p, Matrix b, int first_column) {
-  int width = x->loops->panel, lanes = x->loops->lanes, depth = (p->k - 1) / ((p->k - 1) / PANEL_DEPTH + 1) + 1;
+// The size of even parts of a count, with at most `most` in each.
+static int even_part(int count, int most) { return (count - 1) / ((count - 1) / most + 1) + 1; }
+
+// Where a result goes, and where its sums wait in between.
+typedef struct Targets {
+  Rows out, sums, acc;
+} Targets;
+
+// The part of a product from column j and step k on.
+static Product part_from(const MmaPlan *x, const Targets *to, const Product *whole, Matrix b, int j, int k) {
+  return (Product){from_column(x, k + b.rows < whole->k ? to->sums : to->out, j),
+                   from_column(x, k ? to->sums : to->acc, j),
+                   from_column(x, whole->a, k),
+                   {b.first, b.down},
+                   whole->m,
+                   b.columns,
+                   .k = b.rows};
+}
+
+// Few rows do little with each part of b, so they take it in the order of its memory.
+static void by_panels(const MmaPlan *x, const Thread *thread, const Targets *to, const Product *p, Matrix b) {
+  bool in_rows = b.across == x->bytes, keeps = p->m >= 2 * PATCH_ROWS,
+       streams = b.lent && thread->streams && p->m > 2; // fewer rows never pause
+  int lanes = x->loops->lanes, depth = PANEL_DEPTH;
+  int width = in_rows && !keeps ? p->n : lanes * even_part((p->n - 1) / lanes + 1, x->loops->panel / lanes);
+  if (in_rows && p->m <= 4 * PATCH_ROWS)
+    depth = GREATER(LEAST_PART / (p->n * x->bytes), p->m > PATCH_ROWS ? 4 * STREAMS : STREAMS);
+  depth = even_part(p->k, keeps ? LESSER(depth, PANEL_DEPTH) : depth);
   for (int k = 0; k < p->k; k += depth)
-    for (int j = first_column; j < p->n; j += width) {
+    for (int j = 0; j < p->n; j += width) {
       Matrix panel = part_of(b, k, j, LESSER(depth, p->k - k), LESSER(width, p->n - j)), next = panel;
-      int columns = (panel.columns + lanes - 1) / lanes * lanes;
-      if (columns > panel.columns) memset(thread->frame + x->panel, 0, (size_t)panel.rows * columns * x->bytes);
       // After the last comes, most likely, the first of the next tile along k.
-      next.first = (char *)((uintptr_t)panel.first +
-                            (j + width < p->n ? (U64)(width * b.across) : (U64)(panel.rows * b.down - j * b.across)));
+      U64 onward = j + width < p->n ? (U64)(width * b.across) : (U64)(panel.rows * b.down - j * b.across);
+      next.first = (char *)((uintptr_t)panel.first + onward);
       next.columns = LESSER(width, p->n);
-      Product part = {from_column(x, p->out, j),
-                      from_column(x, k ? p->out : p->acc, j),
-                      from_column(x, p->a, k),
-                      pack(x, thread, x->panel, panel, columns),
-                      p->m,
-                      panel.columns,
-                      panel.rows,
-                      foresight_of(x, next),
-                      0};
+      Product part = part_from(x, to, p, panel, j, k);
+      if (keeps || !in_rows) part.panel = thread->frame + x->panel;
+      if (!in_rows) {
+        // A panel that ends within a vector has zeros there, which are quick to multiply.
+        int columns = (panel.columns + lanes - 1) / lanes * lanes;
+        if (columns > panel.columns) memset(part.panel, 0, (size_t)panel.rows * columns * x->bytes);
+        part.b = pack(x, thread, x->panel, panel, columns);
+      }
+      if (in_rows && p->m <= 4 * PATCH_ROWS)
+        part.lead = !streams ? 0 : keeps ? onward : (uintptr_t)b.down * LESSER(depth, 2 * STREAMS);
+      else
+        part.next = foresight_of(x, next, p->m);
       x->loops->by_rows(&part);
     }
 }
 
-static void multiply(const MmaPlan *x, const Thread *thread, Rows out, Rows acc, Matrix a, Matrix b) {
-  Product p = {out, acc, {a.first, a.down}, {b.first, b.down}, a.rows, b.columns, .k = a.columns};
+static void multiply(const MmaPlan *x, const Thread *thread, Targets to, Matrix a, Matrix b) {
+  Product p = {to.out, to.acc, {a.first, a.down}, {b.first, b.down}, a.rows, b.columns, .k = a.columns};
   if (a.across != x->bytes) p.a = pack(x, thread, x->copy, a, a.columns);
-  int lanes = x->loops->lanes;
-  if (x->loops->by_dots && LESSER(p.m, p.n) <= MOST_DOTS && p.k >= 2 * lanes) {
-    bool few_columns = 2 * p.n <= lanes && p.n * p.k <= x->loops->panel * PANEL_DEPTH && p.m > p.n;
-    if (b.down == x->bytes || few_columns) {
-      p.b = b.down == x->bytes ? (Rows){b.first, b.across} : pack(x, thread, x->panel, transposed(b), p.k);
-      x->loops->by_dots(&p);
-      return;
-    }
+  int lanes = x->loops->lanes, thin = LESSER(p.m, p.n);
+  bool few_columns = 2 * p.n <= lanes && p.n * p.k <= x->loops->panel * PANEL_DEPTH && p.m > p.n;
+  if (x->loops->by_dots && thin <= MOST_DOTS && 3 * p.k >= GREATER(thin, 6) * lanes &&
+      (b.down == x->bytes || few_columns)) {
+    p.b = b.down == x->bytes ? (Rows){b.first, b.across} : pack(x, thread, x->panel, transposed(b), p.k);
+    p.lead = thread->streams;
+    x->loops->by_dots(&p);
+  } else {
+    by_panels(x, thread, &to, &p, b);
   }
-  int direct = 0; // the columns that are read where they lie
-  bool small = !b.lent && p.k * b.down <= SMALL;
-  if (b.across == x->bytes && (p.m <= FEW_ROWS || small)) direct = b.lent ? p.n / lanes * lanes : p.n;
-  int depth = small || p.n <= x->loops->panel ? p.k : p.m > MOST_DOTS ? 2 * STREAMS : STREAMS;
-  uintptr_t lead = b.lent && p.m > 2 ? (uintptr_t)b.down * LESSER(depth, 2 * STREAMS) : 0; // fewer rows never pause
-  for (int k = 0; direct && k < p.k; k += depth) {
-    Rows rows = {b.first + k * b.down, b.down};
-    x->loops->by_rows(&(Product){out, k ? out : acc, from_column(x, p.a, k), rows, p.m, direct,
-                                 .k = LESSER(depth, p.k - k), .lead = lead});
-  }
-  if (direct < p.n) by_panels(x, thread, &p, b, direct);
 }
 
 static bool is_finite(const MmaPlan *x, const char *first, int count, ptrdiff_t step) {
@@ -139,6 +158,13 @@ static Rows rows_at(const MmaPlan *x, Rows rows, int row, int column) {
   return from_column(x, (Rows){rows.first + row * rows.pitch, rows.pitch}, column);
 }
 
+static bool is_apart(const MmaPlan *x, Matrix operand, const RowsPart *part) {
+  I64 sides[] = {operand.rows, operand.columns, part->count, part->columns};
+  I64 strides[] = {operand.down, operand.across, part->rows.pitch, x->bytes};
+  return !reaches_meet(reach_of(operand.first, 2, sides, strides, x->bytes),
+                       reach_of(part->rows.first, 2, sides + 2, strides + 2, x->bytes));
+}
+
 static bool run_mma(const Step *step, Thread *thread) {
   const MmaPlan *x = step->plan;
   Rows out = {thread->frame + step->out, (ptrdiff_t)x->n * x->bytes}, acc = {thread->frame + step->in[2], x->acc_pitch};
@@ -148,17 +174,28 @@ static bool run_mma(const Step *step, Thread *thread) {
     if (b.rows < x->k) b = part_of(with_padding(&x->b, thread), 0, 0, x->k, b.columns);
   }
   int m = a.rows, n = b.columns;
+  RowsPart part;
+  if (x->store && store_rows(x->store, thread, x->n, &part) && part.count <= m && part.columns <= n &&
+      is_apart(x, a, &part) && is_apart(x, b, &part)) {
+    a.rows = part.count, b.columns = part.columns;
+    multiply(x, thread, (Targets){part.rows, out, acc}, a, b);
+    return true;
+  }
   if ((m < x->m || n < x->n) && out.first != acc.first) {
     thread->loops->copy(out.first, acc.first, &(CopyAxis){x->m, out.pitch, acc.pitch},
                         &(CopyAxis){x->n, x->bytes, x->bytes}, x->bytes);
     acc = out;
   }
-  multiply(x, thread, out, acc, a, b);
-  if (padding_is_idle(x, out, m, n)) return true;
-  a = with_padding(&x->a, thread), b = with_padding(&x->b, thread);
-  Rows below = rows_at(x, out, m, 0), beside = rows_at(x, out, 0, n);
-  if (m < x->m) multiply(x, thread, below, below, part_of(a, m, 0, x->m - m, x->k), b);
-  if (n < x->n) multiply(x, thread, beside, beside, part_of(a, 0, 0, m, x->k), part_of(b, 0, n, x->k, x->n - n));
+  multiply(x, thread, (Targets){out, out, acc}, a, b);
+  if (!padding_is_idle(x, out, m, n)) {
+    a = with_padding(&x->a, thread), b = with_padding(&x->b, thread);
+    Rows below = rows_at(x, out, m, 0), beside = rows_at(x, out, 0, n);
+    if (m < x->m) multiply(x, thread, (Targets){below, below, below}, part_of(a, m, 0, x->m - m, x->k), b);
+    if (n < x->n)
+      multiply(x, thread, (Targets){beside, beside, beside}, part_of(a, 0, 0, m, x->k),
+               part_of(b, 0, n, x->k, x->n - n));
+  }
+  if (x->store) store_box(x->store, thread);
   return true;
 }
 
@@ -225,5 +262,7 @@ Location plan_mma(StepPlanner *p, const Node *node) {
   }
   add_step(p, (Step){last == 2 ? run_batch : run_mma, out.offset, {in[0].offset, in[1].offset, in[2].offset}, x},
            (int64_t)(shape_size(shape) + 8 * x->batch * x->n) * x->k / 8);
+  p->tail = 0;
+  if (last == 1 && x->n > 1) offer_tail(p, &x->store, shape_size(shape));
   return out;
 }

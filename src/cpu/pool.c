@@ -187,15 +187,16 @@ void pool_run(PoolJob *job, int64_t cost) {
   }
 }
 
+// Pages are touched only as they are used, and the buffer of a tile that stays in its array never is.
 char *pool_frame(CpuPool *pool, int index, size_t bytes) {
   Member *member = &pool->members[index];
-  if (bytes <= member->frame_bytes) return member->frame;
-  bytes = (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE;
-  char *memory = aligned_alloc(CACHE_LINE, bytes);
-  if (!memory) return NULL;
-  free(member->frame);
-  member->frame_bytes = bytes;
-  return member->frame = memset(memory, 0, bytes);
+  if (bytes > member->frame_bytes) {
+    char *memory = calloc(1, bytes + CACHE_LINE);
+    if (!memory) return NULL;
+    free(member->frame);
+    member->frame = memory, member->frame_bytes = bytes;
+  }
+  return member->frame + (-(uintptr_t)member->frame & (CACHE_LINE - 1));
 }
 
 // ---- The pool

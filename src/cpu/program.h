@@ -23,6 +23,7 @@ typedef struct Thread {
   int64_t budget; // the cost that may still be spent before thread_poll
   struct LaunchJob *job;
   bool calling;     // this is the thread that launched
+  bool streams;     // the launch's arrays are too large for the cores' own caches
   RaceCheck *check; // for a checked program
   char *ahead[2];   // where the next load and the next store are likely to start
 } Thread;

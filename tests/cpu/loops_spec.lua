@@ -368,6 +368,41 @@ describe("the CPU's loops", function()
     end
   end)
 
+  it("multiply in panels, straight into a result that is cut short or is an operand", function()
+    local multiply = gpu.kernel(
+      function(x, y, z, m, n, k)
+        z:store(
+          { 1, 1 },
+          gpu.mma(x:load({ 1, 1 }, { m, k }), y:load({ 1, 1 }, { k, n }), gpu.full({ m, n }, 3, z.dtype))
+        )
+      end
+    )
+    for m = 1, 32 do
+      local n, k, dtype = math.random(2, 150), math.random(m % 3 == 0 and 600 or 70), m % 4 == 0 and "f64" or "f32"
+      local a, b = matrix(m, k), matrix(k, n)
+      local want = list(m, function(i)
+        return list(n, function(j)
+          local sum = 3
+          for l = 1, k do
+            sum = sum + a[i][l] * b[l][j]
+          end
+          return sum
+        end)
+      end)
+      local y = gpu.array(b, dtype)
+      for _, right in ipairs { y, y:transpose():clone():transpose() } do
+        local whole = gpu.zeros({ m, n + math.max(k, 9) }, dtype)
+        local z = whole:slice(2, 1, n)
+        multiply:launch(1, gpu.array(a, dtype), right, z, m + m % 2, n + m % 5, k + m % 7)
+        assert.are.same(want, z:totable())
+        assert.are.equal(0, whole:slice(2, n + 1, -1):abs():max())
+        whole:slice(2, 1, k):copy(a)
+        multiply:launch(1, whole:slice(2, 1, k), right, z, m, n, k)
+        assert.are.same(want, z:totable())
+      end
+    end
+  end)
+
   it("multiply matrices with every kind of edge", function()
     for _, sides in ipairs { { 1, 1, 1 }, { 1, 200, 9 }, { 15, 1, 33 }, { 9, 115, 5 }, { 13, 64, 64 } } do
       local m, n, k = table.unpack(sides)
