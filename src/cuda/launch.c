@@ -16,7 +16,7 @@ typedef struct CudaCode {
   CUfunction function;
   unsigned threads, shared_bytes;
   int64_t most_workers; // blocks, or clusters of them
-  int cluster_bits[CLUSTER_RANK];
+  int cluster_bits[CLUSTER_RANK], cluster_size;
   CUlaunchAttribute attributes[2];
   unsigned attribute_count;
   bool writes[RECORD_KINDS];
@@ -28,7 +28,7 @@ typedef struct CudaCode {
 // ---- Loading
 
 static CUlaunchConfig launch_config(const CudaCode *code, int64_t workers) {
-  return (CUlaunchConfig){.grid = {(unsigned)workers << (code->cluster_bits[0] + code->cluster_bits[1]), 1, 1},
+  return (CUlaunchConfig){.grid = {(unsigned)(workers * code->cluster_size), 1, 1},
                           .block = {code->threads, 1, 1},
                           .sharedMemBytes = code->shared_bytes,
                           .attrs = code->attributes,
@@ -40,7 +40,7 @@ static CUresult count_workers(const CudaDevice *gpu, CudaCode *code, const Plan 
   const Driver *driver = gpu->driver;
   int workers = 0;
   CUresult result = CUDA_SUCCESS;
-  if (cluster_size(plan) > 1) {
+  if (plan->persistent && cluster_size(plan) > 1) {
     CUlaunchConfig config = launch_config(code, gpu->device.multiprocessors);
     result = driver->cuOccupancyMaxActiveClusters(&workers, code->function, &config);
   } else if (plan->persistent) {
@@ -94,6 +94,7 @@ Code *cuda_load(Device *device, const Compilation *compilation, Error *error) {
     for (int axis = 0; axis < CLUSTER_RANK; axis++)
       code->cluster_bits[axis] = __builtin_ctz((unsigned)plan->cluster[axis]);
   }
+  code->cluster_size = cluster_size(plan) > 1 ? cluster_size(plan) : 1; // the user's CUDA C has none
   code->threads = (unsigned)plan->threads;
   code->shared_bytes = (unsigned)plan->shared_bytes;
   for (int i = 0; i < plan->tensor_maps.count; i++) code->tensor_maps[i] = plan->tensor_maps.items[i];

@@ -76,7 +76,12 @@ void line(Emitter *e, const char *format, ...) {
 static void declare_queues(Emitter *e) {
   const Lowering *l = e->l;
   if (l->uses_tma_store) line(e, "StoreStage<%d, %d> store_stage;", l->store_stage, l->store_box_bytes);
-  if (!l->has_producer) return;
+  if (!l->has_producer && !l->joins.count) return;
+  for (int i = 0; i < l->joins.count; i++) {
+    const Join *join = &l->joins.items[i];
+    line(e, "Join<%d, %d, %d, %d, %d, %#llxull> join%d;", l->plan.split, cluster_size(&l->plan) / l->plan.split,
+         join->data, join->barriers, join->bytes, (unsigned long long)join->vectors, i);
+  }
   for (int i = 0; i < l->rings.count; i++) {
     const Ring *ring = l->rings.items[i];
     const char *kind = ring->sharers > 1 ? FORMAT("SharedRing<%d, %d, ", ring->sharers, ring->rank_step) : "Ring<";
@@ -87,6 +92,7 @@ static void declare_queues(Emitter *e) {
     const Ring *ring = l->rings.items[i];
     line(e, "ring%d.init(%d, %d);", i, ring->by_copies ? WARPGROUP_SIZE : 1, warps_of(l) * ring->sharers);
   }
+  for (int i = 0; i < l->joins.count; i++) line(e, "join%d.init(%d);", i, owned_warps(l));
   line(e, "fence_barrier_init();");
   line(e, "}");
   line(e, "sync_block();");
@@ -130,7 +136,7 @@ void emit_cuda(Text *source, const Lowering *l) {
   add_prelude(source, "memory");
   if (e.uses[OP_MMA_SYNC]) add_prelude(source, "f8");
   if (e.uses[OP_UPDATE] || e.uses[OP_RESERVE]) add_prelude(source, "effects");
-  if (l->has_producer || l->uses_tma_store) add_prelude(source, "rings");
+  if (l->has_producer || l->uses_tma_store || clustered) add_prelude(source, "rings");
   if (e.uses[OP_WGMMA]) add_prelude(source, "wgmma");
   if (clustered) add_prelude(source, "clusters");
   text_add(source, "KERNEL(%d, %d) %s(%s) {\n%s}\n", l->plan.threads, l->plan.resident_blocks, l->plan.entry,

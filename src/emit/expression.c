@@ -16,6 +16,7 @@ bool is_expression(const Node *node) {
   case OP_THREAD:
   case OP_BLOCK:
   case OP_BLOCKS:
+  case OP_PART:
   case OP_PICK:
   case OP_PACK:
   case OP_NARROW_PAIR:
@@ -260,6 +261,7 @@ const char *expression(Emitter *e, const Node *node) {
   case OP_THREAD: return "thread_id()";
   case OP_BLOCK: return "block_id()";
   case OP_BLOCKS: return "block_count()";
+  case OP_PART: return FORMAT("i32(cluster_rank() / %d)", cluster_size(&e->l->plan) / e->l->plan.split);
   case OP_BUFFER: return FORMAT("%d", node->thread_notes->buffer->offset);
   case OP_SLOT: return infix(e, "+", node);
   case OP_PICK: {

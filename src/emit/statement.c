@@ -279,6 +279,10 @@ static void emit_node(Emitter *e, const Node *node) {
          guarded(e, node->operands[RING_ENABLED], FORMAT("ring%d.release();", node->thread_notes->ring->index)));
     break;
   case OP_DRAIN: line(e, "ring%d.drain();", node->thread_notes->ring->index); break;
+  case OP_JOIN:
+    define_node(e, node, element(e, source_of(node)));
+    line(e, "join%d.sum<%d>(%s);", node->at.index, count_of(node), vector_in(e, e->forms[node->id].name, node, 1));
+    break;
   case OP_STORE_BOX: define_node(e, node, "store_stage.open()"); break;
   case OP_TMA_STORE: emit_tma_store(e, node); break;
   case OP_TMA_STORE_WAIT: line(e, "tensor_store_wait<0>();"); break;

@@ -19,8 +19,9 @@ typedef struct Arguments {
 } Arguments;
 
 enum { CLUSTER_RANK = 2, LARGEST_CLUSTER = 4 }; // a cluster lies along the first axes of the grid
+enum { MOST_SPLIT = 8 };                        // of a job's sums, and the most blocks of a cluster with such parts
 
 typedef struct Grid {
-  int64_t blocks[GRID_RANK];                // each at least 1, and below 2^31 multiplied together
-  int warps, stages, cluster[CLUSTER_RANK]; // the user's hints, or 0
+  int64_t blocks[GRID_RANK];                       // each at least 1, and below 2^31 multiplied together
+  int warps, stages, split, cluster[CLUSTER_RANK]; // the user's hints, or 0
 } Grid;

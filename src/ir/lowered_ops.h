@@ -8,8 +8,9 @@
   X(THREAD, "thread", 0, LOWERED) \
   X(BLOCK, "block", 0, LOWERED) \
   X(BLOCKS, "blocks", 0, LOWERED) \
-  X(PICK, "pick", 2, LOWERED)               /* (registers, indices that are constant once loops are unrolled) */ \
-  X(PACK, "pack", VARIES, LOWERED)          /* one, two or four elements as a u32 */ \
+  X(PART, "part", 0, LOWERED)      /* which of a split job's blocks this is; the passes on tiles may use it too */ \
+  X(PICK, "pick", 2, LOWERED)      /* (registers, indices that are constant once loops are unrolled) */ \
+  X(PACK, "pack", VARIES, LOWERED) /* one, two or four elements as a u32 */ \
   X(NARROW_PAIR, "narrow_pair", 2, LOWERED) /* two f32, rounded to .dtype, as a u32 */ \
   X(SPREAD_PAIR, "spread_pair", 2, LOWERED) /* two u8 as the halves of a u32 */ \
   X(FMA_PAIR, "fma_pair", 3, LOWERED)       /* x * y + z on u32s that each hold two of .dtype */ \
@@ -55,6 +56,8 @@
   X(STORE_BOX, "store_box", 0, STATEMENT)            /* this warp's next box in which to stage a store */ \
   X(TMA_STORE, "tma_store", VARIES, STATEMENT)       /* (box, coordinates) */ \
   X(TMA_STORE_WAIT, "tma_store_wait", 0, STATEMENT)  /* until all boxes have been read */ \
+  /* (registers): their sum over a split job's blocks, in the warps that this one owns, through join .index. */ \
+  X(JOIN, "join", 1, STATEMENT) \
   /* Warp specialisation. */ \
   X(ELECT, "elect", 0, STATEMENT)                         /* true in one lane */ \
   X(CLAIM_REGISTERS, "claim_registers", 0, STATEMENT)     /* up to .registers for each thread */ \

@@ -76,6 +76,9 @@ void facts_of_launch(const Kernel *kernel, const Grid *grid, const Arguments *ar
     bool serves = grid->cluster[axis] && grid->blocks[axis] > 1 && grid->blocks[axis] < INT32_MAX - LARGEST_CLUSTER;
     facts->cluster[axis] = (uint8_t)(serves ? grid->cluster[axis] : 1);
   }
+  int64_t jobs = grid->blocks[0] * grid->blocks[1] * grid->blocks[2];
+  facts->split = (uint8_t)(grid->split && jobs <= INT32_MAX / MOST_SPLIT ? grid->split : 1);
+  if (facts->split * facts->cluster[0] * facts->cluster[1] > MOST_SPLIT) facts->cluster[0] = facts->cluster[1] = 1;
   facts->overlap = false;
   Bytes spans[MAX_ARRAYS];
   const ArrayParameter *parameters = kernel->arrays.items;

@@ -19,6 +19,7 @@ typedef struct ArrayFacts {
 typedef struct Facts {
   uint8_t warps, stages;         // hints
   uint8_t cluster[CLUSTER_RANK]; // likewise, but at least 1
+  uint8_t split;                 // likewise
   uint8_t grid_rank;             // the axes after these have one block
   bool overlap;                  // an array that is written shares memory with another
   ArrayFacts arrays[MAX_ARRAYS];

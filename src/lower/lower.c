@@ -54,6 +54,7 @@ static const Pass passes[] = {
     PASS(join_short_rows,  SAMPLERS | UNROLLED,                     0),
     PASS(approximate_math, 0,                                       0),
     PASS(split_k,          ALIGNMENT,                               SHAPES),
+    PASS(split_sums,       SHAPES,                                  0),
     PASS(predicate_traps,  SHAPES,                                  NO_EXITS),
     PASS(pad_sides,        SAMPLERS | UNROLLED | SHAPES,            PADDED),
     PASS(choose_order,     0,                                       ORDER),
@@ -94,6 +95,8 @@ static bool spend_less(const Lowering *l, Budget *budget) {
     budget->stages = max_int(2, budget->stages - divide_up(excess, l->stage_bytes));
   else if (l->uses_tma_store)
     budget->tma_stores = false;
+  else if (l->plan.split > 1)
+    budget->split = false;
   else if (l->uses_side_loads)
     budget->side_loads = false;
   else if (l->rings.count) // each keeps its bytes throughout, whereas the buffers of copies take turns
@@ -141,12 +144,16 @@ Lowering *lower_kernel(Arena *arena, const Kernel *kernel, const Target *target,
                        const LowerOptions *options) {
   check_dump(arena, options);
   int stages = facts->stages ? min_int(facts->stages, MOST_STAGES) : USUAL_STAGES;
-  Budget budget = {.stages = max_int(stages, 2), .tma_stores = true, .side_loads = true, .rings = true};
+  Budget budget = {.stages = max_int(stages, 2), .tma_stores = true, .side_loads = true, .rings = true, .split = true};
   arena->limit = MOST_BYTES; // NVRTC would take many minutes over what comes near it
   for (;;) {
     Lowering *l = NEW(arena, Lowering, 1);
-    *l = (Lowering){
-        arena, ir_copy_kernel(arena, kernel), *target, .options = *options, .budget = budget, .plan.cluster = {1, 1}};
+    *l = (Lowering){arena,
+                    ir_copy_kernel(arena, kernel),
+                    *target,
+                    .options = *options,
+                    .budget = budget,
+                    .plan = {.cluster = {1, 1}, .split = 1}};
     memcpy(&l->facts, facts, facts_bytes(kernel));
     if (options->dump) *options->dumped = (Text){.arena = arena}; // only the attempt that fits is shown
     run_passes(l);

@@ -21,9 +21,16 @@ typedef struct Order {
 // What an attempt may spend on shared memory.
 typedef struct Budget {
   int stages; // 0 stages nothing
-  bool tma_stores, side_loads, rings;
+  bool tma_stores, side_loads, rings, split;
   int halvings; // of each mma's K
 } Budget;
+
+// Where a split job's blocks send their parts of one accumulator, in the shared memory of each warp's owner.
+typedef struct Join {
+  uint64_t vectors;   // a bit for each 16 bytes of a thread's registers that it sends; the last is for all further ones
+  int bytes;          // that a warp sends
+  int data, barriers; // offsets
+} Join;
 
 struct Lowering {
   Arena *arena;
@@ -39,6 +46,8 @@ struct Lowering {
   bool light_mmas;   // each leaves most of a thread's registers free, and none is a wgmma
   bool has_producer; // warps are specialised: one more fills the rings, and blocks loop over the jobs
   VECTOR(Ring *) rings;
+  VECTOR(Join) joins;
+  const char *split_obstacle; // why the hint `split` was overruled
   int maps_promised;
   bool uses_tma_store;
   int store_stage;     // the offset in shared memory of the boxes in which those stores are staged
@@ -60,6 +69,9 @@ ThreadNotes *note_thread(Lowering *l, Node *node);
 
 static inline Threads threads_of(const Lowering *l) { return (Threads){l->thread_bits, l->target.lane_bits}; }
 static inline int warps_of(const Lowering *l) { return 1 << (l->thread_bits - l->target.lane_bits); }
+// Warp w of a split job is owned by its part w % split. This many warps is the most that one owns.
+static inline int owned_warps(const Lowering *l) { return divide_up(warps_of(l), l->plan.split); }
+Node *split_part(const Lowering *l, Builder *b);
 // The blocks along a grid's axis that the launch asks to have in a cluster, if the target has any.
 static inline int wanted_cluster(const Lowering *l, int axis) {
   return l->target.clusters ? l->facts.cluster[axis] : 1;

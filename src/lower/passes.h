@@ -12,6 +12,7 @@ void unroll_stencils(Lowering *l);
 void join_short_rows(Lowering *l);
 void approximate_math(Lowering *l);
 void split_k(Lowering *l);
+void split_sums(Lowering *l);
 void predicate_traps(Lowering *l);
 void pad_sides(Lowering *l);
 void choose_order(Lowering *l);

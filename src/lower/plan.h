@@ -43,11 +43,12 @@ typedef struct Plan {
   // The blocks of a cluster along the grid's first axes. A job is then a cluster, and its blocks are neighbours in the
   // launch.
   int cluster[CLUSTER_RANK];
+  int split; // the cluster holds this many such sets of blocks, one after another, which share the trips of their sums
   VECTOR(Parameter) parameters;
   VECTOR(TensorMapRecipe) tensor_maps;
 } Plan;
 
-static inline int cluster_size(const Plan *plan) { return plan->cluster[0] * plan->cluster[1]; }
+static inline int cluster_size(const Plan *plan) { return plan->cluster[0] * plan->cluster[1] * plan->split; }
 
 // Its place among the plan's parameters, or -1.
 int find_parameter(const Plan *plan, Parameter wanted);

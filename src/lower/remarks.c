@@ -129,4 +129,12 @@ static void remark_on_node(Node *node, void *context) {
   }
 }
 
-void add_remarks(Lowering *l) { ir_walk(l->tile_body, remark_on_node, l); }
+void add_remarks(Lowering *l) {
+  ir_walk(l->tile_body, remark_on_node, l);
+  if (l->split_obstacle)
+    add_once(
+        l, (Remark){NULL, "kernel", "whole", false, arena_format(l->arena, "No split, because %s", l->split_obstacle)});
+  if (l->plan.split > 1)
+    add_once(
+        l, (Remark){NULL, "kernel", "split", true, arena_format(l->arena, "%d blocks share each sum", l->plan.split)});
+}

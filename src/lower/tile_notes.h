@@ -62,6 +62,7 @@ typedef struct TileNotes {
   bool by_tma;       // a STORE or an ATOMIC that TMA may do
   Node *addition;    // of an ATOMIC that adds a tile: the STORE of the same places and values
   bool goes_on;      // a TRAP leaves it to the code after it to do nothing
+  bool is_split;     // a FOR makes only this block's share of its trips
   int unroll;        // of a FOR; 0 leaves it to the back end
   Window *window;
   Excerpt *excerpt;

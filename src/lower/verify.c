@@ -167,6 +167,10 @@ static void verify_lowered(const Lowering *l, const Node *node) {
   const ThreadNotes *notes = node->thread_notes;
   switch (node->op) {
   case OP_THREAD: EXPECT(is_scalar(node, DTYPE_I32)); break;
+  case OP_PART: EXPECT(l->plan.split > 1 && is_scalar(node, DTYPE_I32)); break;
+  case OP_JOIN:
+    EXPECT(node->at.index < l->joins.count && is_each(source_of(node), node->type.dtype, count_of(node)));
+    break;
   case OP_BLOCK:
   case OP_BLOCKS: EXPECT(is_scalar(node, DTYPE_U32)); break;
   case OP_FILTER: verify_filter(l, node); break;
@@ -217,7 +221,7 @@ static void verify_node(const Lowering *l, const Node *node, bool distributed) {
   Op op = node->op;
   if (op_has(op, LOWERED)) verify_lowered(l, node);
   if (!distributed) {
-    EXPECT((!op_has(op, LOWERED | ANNOTATES) || op == OP_FILTER) && !node->thread_notes);
+    EXPECT((!op_has(op, LOWERED | ANNOTATES) || op == OP_FILTER || op == OP_PART) && !node->thread_notes);
     return;
   }
   bool on_registers = op_has(op, LOWERED | ELEMENTWISE) || op == OP_IOTA || op == OP_BROADCAST;

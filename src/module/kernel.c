@@ -88,13 +88,13 @@ static void read_hint(lua_State *L, Grid *grid, const char *table) {
     read_cluster(L, grid);
     return;
   }
-  bool is_warps = !strcmp(key, "warps");
-  if (!is_warps && strcmp(key, "stages") != 0)
-    fail(L, "unknown key %s: %s, warps=, stages= and cluster=", show_value(L, -2), table);
+  bool is_warps = !strcmp(key, "warps"), is_split = !strcmp(key, "split");
+  if (!is_warps && !is_split && strcmp(key, "stages") != 0)
+    fail(L, "unknown key %s: %s, warps=, stages=, cluster= and split=", show_value(L, -2), table);
   int64_t value = check_integer(L, -1, key);
-  int most = is_warps ? MOST_WARPS : MOST_STAGES;
+  int most = is_warps ? MOST_WARPS : is_split ? MOST_SPLIT : MOST_STAGES;
   if (value < 1 || value > most) fail(L, "%s is %lld, and must be from 1 to %d", key, (long long)value, most);
-  *(is_warps ? &grid->warps : &grid->stages) = (int)value;
+  *(is_warps ? &grid->warps : is_split ? &grid->split : &grid->stages) = (int)value;
 }
 
 static void read_grid_hint(lua_State *L, void *grid) {

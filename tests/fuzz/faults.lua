@@ -139,6 +139,12 @@ local faults = {
     "if (l->rings.items[i]->sharers > 1)",
     "if (l->rings.items[i]->sharers > 4)",
   },
+  {
+    "every block of a split job stores its sums",
+    "lower/distribute/distribute.c",
+    "if (l->plan.split > 1) {",
+    "if (l->plan.split > 8) {",
+  },
 }
 
 local function run(format, ...) return os.execute(("(%s) >/dev/null 2>&1"):format(format:format(...))) end

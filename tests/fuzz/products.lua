@@ -79,7 +79,7 @@ end
 local function multiply(w, input, a, b, acc)
   local tf32 = input == "f32" and w:chance(60) and ", { tf32 = true }" or ""
   if not acc then return ("gpu.matmul(%s, %s%s)"):format(a, b, tf32) end
-  return (w:chance(75) and "gpu.mma(A, B, C%s)" or "C + gpu.matmul(A, B%s)")
+  return (w:chance(w.splits and 95 or 75) and "gpu.mma(A, B, C%s)" or "C + gpu.matmul(A, B%s)")
     :format(tf32)
     :gsub("%u", { A = a, B = b, C = acc })
 end
@@ -99,7 +99,7 @@ end
 
 local function accumulator(w, input, shape)
   local dtype = sums_of(input)
-  if w:chance(25) then return w:variable(w:value(dtype, shape)) end
+  if w:chance(w.splits and 5 or 25) then return w:variable(w:value(dtype, shape)) end
   return w:variable(
     w:let(("gpu.full(%s, %d, %q)"):format(list(shape), w:chance(85) and 0 or 2, dtype), dtype, shape, 2)
   )
@@ -257,9 +257,10 @@ function Writer:pipeline()
     math.min(tensor and self:pick { 3, 4, 4, 5, 5, 6, 6, 6, 7, 7, 8, 1 } or self:random(2, 6), self.most_bits - rows)
   local shape = { self:side(rows), self:side(columns) }
   if rows + columns <= 11 and self:detour(15) then table.insert(shape, 1, self:random(3)) end
+  local others = self.splits and self:chance(90) and {} or { deep, chain, tangle }
   local function run()
     self:assertion()
-    for _, result in ipairs(self:pick { sums, deep, chain, tangle }(self, input, shape)) do
+    for _, result in ipairs(self:pick { sums, table.unpack(others) }(self, input, shape)) do
       self:assertion(result)
       if self:chance(40) then
         local bias = self:value(result.dtype, self:within(result.shape))

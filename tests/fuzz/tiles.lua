@@ -48,6 +48,7 @@ return function(seed, multiprocessors)
   w.untidy = w:pick(of_products and { 0, 0, 0, 0, 0, 10, 20, 40 } or { 0, 40, 80 }) -- how often an access is awkward
   w.direct = of_products and w.odd + w.untidy == 0
   w.round = of_products and seed % 3 == 0 -- sides such as 96 and 192, whose padding products leave out
+  w.splits = of_products and seed % 4 == 1 -- mostly plain sums, which the blocks of a cluster can share
   w.careless = w:pick { 0, 0, 0, 0, 30, 100, 100 } -- how often an index may stray, or an integer not fit
   w.unsaid = w:chance(of_products and 50 or 15) and 100 or w.careless -- how often a load has no pad
   w.asserts = of_products and w:pick { 0, 0, 30, 60 } or 0 -- how often, at each place round a loop of products
@@ -66,6 +67,7 @@ return function(seed, multiprocessors)
   if w:chance(30) and warps << 10 >= 1 << w.largest then grid[#grid + 1] = "warps = " .. warps end
   if (of_products or w.streams) and w:chance(50) then grid[#grid + 1] = "stages = " .. w:random(5) end
   if of_products and w:chance(60) then grid[#grid + 1] = "cluster = " .. Writer.list(cluster_for(w)) end
+  if w.splits then grid[#grid + 1] = "split = " .. w:pick { 2, 2, 3, 4, 5, 8 } end
   return ("%s\n%s\ngpu.kernel(function(one)\n%s\nend):launch(%s, 1)\n"):format(
     HELPERS,
     table.concat(w.head, "\n"),

@@ -238,3 +238,91 @@ support.each_device("a cluster", function(device)
     end
   end)
 end)
+
+describe("the hint split=", function()
+  local function verdict(kernel, arch, side)
+    local function matrix(dtype) return gpu.empty({ side or 256, 256 }, { dtype = dtype, device = "cpu" }) end
+    for _, remark in ipairs(kernel:compile({ arch, split = 3 }, matrix "f16", matrix "f16", matrix "f32").remarks) do
+      if remark.operation == "kernel" then return remark.text end
+    end
+  end
+
+  it("shares out a plain sum, where there are clusters", function()
+    assert.equal("3 blocks share each sum", verdict(multiply, "sm_90a"))
+    assert.is_nil(verdict(multiply, "sm_80"))
+  end)
+
+  for reason, body in pairs {
+    ["more than elementwise"] = function(a, b, c) c:store({ gpu.bid(1), 1 }, sum_tiles(a, b):sum(2)) end,
+    ["more than store one tile"] = function(a, b, c) c:store({ 1, 1 }, sum_tiles(a, b), { atomic = "add" }) end,
+    ["at another place"] = function(a, b, c) c:store({ 1, 1 }, sum_tiles(a, b) + c:load({ 2, 1 }, { TM, TN })) end,
+    ["leave a branch"] = function(a, b, c)
+      local sums = gpu.bid(1) > 1 and sum_tiles(a, b) or gpu.ones { TM, TN }
+      c:store({ 1, 1 }, sums)
+    end,
+    ["no loop only adds"] = function(a, _, c) c:store({ 1, 1 }, a:load({ 1, 1 }, { TM, TN })) end,
+  } do
+    it(
+      "is overruled for " .. reason,
+      function() assert.matches("^No split.*" .. reason, verdict(gpu.kernel(body), "sm_90a")) end
+    )
+  end
+
+  it("must be from 1 to 8", function()
+    local a = gpu.empty({ 64, 64 }, "f16")
+    for _, split in ipairs { 0, 9 } do
+      assert.error_matches(function() multiply:launch({ 1, split = split }, a, a, a) end, "split is .* from 1 to 8")
+    end
+  end)
+end)
+
+support.each_device("a split sum", function()
+  for _, hints in ipairs { { 2 }, { 3 }, { 8 }, { 2, { 2, 2 } }, { 3, { 1, 2 } }, { 5, { 2, 1 } } } do
+    it(
+      ("of %d parts%s is right, also where some have no trips"):format(hints[1], hints[2] and " in a cluster" or ""),
+      function()
+        for _, K in ipairs { 9 * TK + 8, TK } do
+          local a, b = numbers(2 * TM + 8, K, 3), numbers(K, 3 * TN - 8, 2)
+          local c = gpu.empty { #a, #b[1] }
+          multiply:launch({ 3, 3, split = hints[1], cluster = hints[2] }, gpu.array(a, "f16"), gpu.array(b, "f16"), c)
+          assert.same(product(a, b), c:totable())
+        end
+      end
+    )
+  end
+
+  it("adds to a residual in place once, on streams and from a graph", function()
+    local kernel = gpu.kernel(function(a, b, c)
+      local at = { gpu.bid(1), gpu.bid(2) }
+      c:store(at, sum_tiles(a, b) + c:load(at, { TM, TN }))
+    end)
+    local a, b = numbers(2 * TM, 5 * TK, 3), numbers(5 * TK, TN, 2)
+    local x, y, sums = gpu.array(a, "f16"), gpu.array(b, "f16"), product(a, b)
+    local results = { gpu.ones { #a, TN }, gpu.ones { #a, TN } }
+    for _, c in ipairs(results) do
+      local graph, stream = gpu.capture(function() kernel:launch({ 2, split = 4 }, x, y, c) end), gpu.stream()
+      stream:run(function()
+        graph:launch()
+        graph:launch()
+      end)
+    end
+    for _, c in ipairs(results) do
+      assert.same(grid(c.shape, function(i, j) return 1 + 2 * sums[i][j] end), c:totable())
+    end
+  end)
+
+  it("is right in tiles that leave a thread under one vector, or over 64", function()
+    local kernel = gpu.kernel(function(a, b, c, rows, columns)
+      local acc = gpu.zeros({ rows, columns }, c.dtype)
+      for k = 1, gpu.cdiv(#b, 8) do
+        acc = gpu.mma(a:load({ 1, k }, { rows, 8 }), b:load({ k, 1 }, { 8, columns }), acc)
+      end
+      c:store({ 1, 1 }, acc)
+    end)
+    for _, case in ipairs { { 4, 4, "i32" }, { 64, 120, "f64" } } do
+      local a, b, c = numbers(case[1], 40, 3), numbers(40, case[2], 2), gpu.empty({ case[1], case[2] }, case[3])
+      kernel:launch({ 1, split = 2, warps = 1 }, gpu.array(a, case[3]), gpu.array(b, case[3]), c, case[1], case[2])
+      assert.same(product(a, b), c:totable())
+    end
+  end)
+end)

@@ -31,6 +31,11 @@ struct Box {
   bool adds = false;
 };
 
+struct Sent {
+  u32 to, words[4];
+  Site site;
+};
+
 struct Barrier {
   static constexpr u64 MAGIC = 0xfffe7265697272ba; // in shared memory, where a stray write destroys it
   u32 offset;
@@ -41,6 +46,7 @@ struct Barrier {
   u32 published;            // the sync_cluster, counted from 1, after which other blocks may use it
   Clock gathered, released; // so far, and when the last phase ended
   std::list<Box> loads;
+  std::vector<Sent> sent;
 };
 
 struct Written {
@@ -159,6 +165,16 @@ void end_phase_if_complete(Barrier &barrier) {
     if (block[id].waits_on == (int)barrier.offset) wake(block[id]);
 }
 
+void land_sent(Barrier &barrier) {
+  for (const Sent &piece : barrier.sent) {
+    memcpy(shared + piece.to, piece.words, 16);
+    end_async_write(piece.to, {barrier.time, piece.site, ALL_THREADS + index_of(barrier)});
+    barrier.bytes_due -= 16;
+  }
+  barrier.sent.clear();
+  end_phase_if_complete(barrier);
+}
+
 void arrive(const char *what, u32 offset, u32 bytes, u32 rank) {
   Barrier &barrier = checked_barrier(what, offset, rank);
   if (!barrier.missing)
@@ -187,6 +203,9 @@ void copies_end_block(int rank) {
     if ((int)(barrier.offset / SHARED_STRIDE) == rank && !barrier.loads.empty())
       fault(LAUNCH_FAILED, "the block ends with no wait for a tensor_load\n%s",
             describe(barrier.loads.front().site).c_str());
+  for (const Barrier &barrier : barriers)
+    if ((int)(barrier.offset / SHARED_STRIDE) == rank && !barrier.sent.empty())
+      fault(LAUNCH_FAILED, "the block ends with no wait for a send_words\n%s", describe(barrier.sent[0].site).c_str());
   for (int id = 0; id < launch.threads; id++)
     if (const auto &boxes = stores[rank * MAX_THREADS + id].items; !boxes.empty())
       fault(LAUNCH_FAILED, "the block ends before a tensor_store of thread %d has read its shared memory\n%s", id,
@@ -204,6 +223,7 @@ bool land_awaited_load() {
   for (int count = launch.cluster * launch.threads, first = random_below(count), i = first; i < first + count; i++) {
     int offset = threads[i % count / launch.threads * MAX_THREADS + i % launch.threads].waits_on;
     Barrier *barrier = offset < 0 ? nullptr : find_barrier(offset);
+    if (barrier && !barrier->sent.empty()) return land_sent(*barrier), true;
     if (!barrier || barrier->loads.empty()) continue;
     auto load = std::next(barrier->loads.begin(), random_below(barrier->loads.size()));
     Stamp now = {barrier->time, load->site, ALL_THREADS + index_of(*barrier)};
@@ -346,6 +366,12 @@ void fence_barrier_init() {
 
 void barrier_arrive(u32 offset) { arrive("barrier_arrive", offset, 0, running_rank); }
 void barrier_arrive_in(u32 offset, u32 rank) { arrive("barrier_arrive_in", offset, 0, rank); }
+void send_words(u32 to, const u32 (&x)[4], u32 offset, u32 rank) {
+  Barrier &barrier = checked_barrier("send_words", offset, rank);
+  to = check_shared("send_words", (i32)to, 16, 16) % SHARED_STRIDE + rank * SHARED_STRIDE;
+  barrier.sent.push_back({to, {x[0], x[1], x[2], x[3]}, here()});
+  begin_async_write("send_words", to, stamp(*self, barrier.sent.back().site));
+}
 void barrier_arrive_after_copies(u32 offset) {
   copy_commit(), copy_wait(0);
   barrier_arrive(offset);

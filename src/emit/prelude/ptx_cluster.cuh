@@ -19,6 +19,16 @@ INLINE void barrier_arrive_in(u32 barrier, u32 rank) {
       : "memory");
 }
 
+// Sends 16 bytes to the shared memory of the block of that rank, and reports them to a barrier there.
+INLINE void send_words(u32 to, const u32 (&x)[4], u32 barrier, u32 rank) {
+  asm volatile(
+      "{ .reg .b32 at, bar; mapa.shared::cluster.u32 at, %0, %2; mapa.shared::cluster.u32 bar, %1, %2;"
+      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {%3, %4, %5, %6}, [bar]; }" ::"r"(
+          shared_address(to)),
+      "r"(shared_address(barrier)), "r"(rank), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+      : "memory");
+}
+
 // As tensor_load, to the same offset, and the barrier at the same offset, in each block whose bit is set in `ranks`.
 template <int RANK>
 INLINE void tensor_multicast(u32 to, const TensorMap &map, const i32 (&c)[RANK], u32 barrier, u16 ranks) {

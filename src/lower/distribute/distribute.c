@@ -128,9 +128,30 @@ static Node *distribute_for(Distributor *d, const Node *node) {
   return loop;
 }
 
+// The sums of a loop that was split. Vectors that hold only padding are not sent, so they may take no registers.
+static Node *join(Distributor *d, const Node *sums, Node *registers) {
+  enum { LAST_BIT = 63 };
+  const Shape *shape = &sums->type.shape;
+  int length = VECTOR_BYTES / dtype_bytes(sums->type.dtype);
+  Join join = {0};
+  for (int vector = 0; vector * length < count_of(registers); vector++) {
+    uint32_t first = linear_apply(&layout_of(sums)->registers, (uint32_t)(vector * length));
+    bool real = true;
+    for (int axis = 0; axis < shape->rank; axis++) {
+      Linear coordinate = axis_coordinate(shape, axis);
+      real &= (int)linear_apply(&coordinate, first) < shape->sides[axis];
+    }
+    if (!real && vector < LAST_BIT) continue;
+    join.vectors |= (uint64_t)1 << min_int(vector, LAST_BIT);
+    join.bytes += VECTOR_BYTES * target_lanes(&d->l->target);
+  }
+  PUSH(d->l->arena, d->l->joins, join);
+  return ir_node(d->b, OP_JOIN, registers->type, &(Attributes){.index = d->l->joins.count - 1}, OPERANDS(registers));
+}
+
 static void distribute_node(Distributor *d, const Node *node) {
   const TileNotes *decided = node->tile_notes;
-  Node *registers = NULL, **results = NEW(d->l->arena, Node *, node->results.count);
+  Node *registers = NULL, *loop, **results = NEW(d->l->arena, Node *, node->results.count);
   switch (node->op) {
   case OP_VIEW: return;
   case OP_LOAD:
@@ -153,7 +174,12 @@ static void distribute_node(Distributor *d, const Node *node) {
   case OP_REDUCE: distribute_reduce(d, node, results); break;
   case OP_SCAN: distribute_scan(d, node, results); break;
   case OP_IF: results = distribute_if(d, node)->results.items; break;
-  case OP_FOR: results = distribute_for(d, node)->results.items; break;
+  case OP_FOR:
+    loop = distribute_for(d, node);
+    for (int i = 0; i < node->results.count; i++)
+      results[i] = decided->is_split ? join(d, node->results.items[i], loop->results.items[i]) : loop->results.items[i];
+    break;
+  case OP_PART: registers = split_part(d->l, d->b); break;
   default:
     if (!is_tile(node) || !(decided->cost || is_rearrangement(node)))
       registers = compute_in_layout(d, node, &decided->layout);
@@ -179,6 +205,11 @@ void distribute(Lowering *l) {
   d.thread = ir_node(&d.top, OP_THREAD, i32, NULL, 0, NULL);
   d.warp_thread = ir_node(&d.top, OP_SHUFFLE, i32, NULL, OPERANDS(d.thread, small_constant(&b, 0)));
   d.thread->range = d.warp_thread->range = (Range){0, (1 << l->thread_bits) - 1, 0};
+  d.stores = ir_bool(&b, true);
+  if (l->plan.split > 1) {
+    Node *owner = with(&d.top, OP_MOD, with(&d.top, OP_SHR, d.warp_thread, l->target.lane_bits), l->plan.split);
+    d.stores = ir_binary(&d.top, OP_EQ, owner, split_part(l, &d.top));
+  }
   distribute_region(&d, kernel->body);
   EACH_NODE_BACKWARDS (node, d.top.region) ir_move(node, b.region, b.region->first);
   l->tile_body = kernel->body;

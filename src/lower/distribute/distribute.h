@@ -32,6 +32,7 @@ typedef struct Distributor {
   Builder *b;
   Builder top;                // for what depends on nothing but the thread's number
   Node *thread, *warp_thread; // the second is the warp's first, in a form that NVRTC knows the lanes to agree on
+  Node *stores;               // whether this warp does its share of stores, which in a split job another block may
   Held *held;                 // by id
   bool is_producer;           // the thread is one of the producer's warpgroup
 } Distributor;

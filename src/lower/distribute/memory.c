@@ -191,7 +191,8 @@ static Node *move(Distributor *d, const Walk *w, bool in_vectors, Node *values, 
   Node *moved;
   if (values) {
     if (bits) mask = mask_of_vectors(d, w, values, mask);
-    Node *inside = ir_binary(b, OP_AND, ir_binary(b, OP_AND, is_owner(d, &w->layout), reach.inside), mask);
+    Node *owner = ir_binary(&d->top, OP_AND, is_owner(d, &w->layout), d->stores);
+    Node *inside = ir_binary(b, OP_AND, ir_binary(b, OP_AND, owner, reach.inside), mask);
     if (bits && dtype_bytes(values->type.dtype) == 2) values = packed(d, values);
     moved = ir_node(b, OP_WRITE, (Type){0}, &array, OPERANDS(reach.offsets, inside, values));
   } else {

@@ -124,6 +124,8 @@ void distribute_tma_store(Distributor *d, const Node *store) {
   d->l->uses_tma_store = true;
   // A swizzle repeats after eight rows, and each box must start where it does.
   d->l->store_box_bytes = max_int(d->l->store_box_bytes, max_int(swizzle.panel, 8 * swizzle.width));
+  Builder outer = *d->b;
+  if (d->l->plan.split > 1) *d->b = new_region(&outer);
   for (uint32_t part = 0; part < 1U << beyond.count; part++) {
     uint32_t first = linear_apply(&beyond, part);
     Node *steps[MAX_MAP_RANK] = {0}, *real = is_owner(d, layout);
@@ -143,4 +145,6 @@ void distribute_tma_store(Distributor *d, const Node *store) {
     operands[TMA_COORDINATES] = ir_select(d->b, real, operands[TMA_COORDINATES], ir_integer(d->b, MAX_MAP_EXTENT));
     ir_node(d->b, OP_TMA_STORE, (Type){0}, &(Attributes){.index = map}, count, operands);
   }
+  if (d->l->plan.split > 1) ir_if(&outer, d->stores, d->b->region, ir_region(&outer));
+  *d->b = outer;
 }

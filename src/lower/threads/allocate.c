@@ -1,5 +1,5 @@
-// Lays out shared memory: rings and the boxes of TMA stores, which are busy throughout, then buffers, then the rings'
-// barriers. Buffers that are never live together may share bytes.
+// Lays out shared memory: rings, the boxes of TMA stores and joins, which are busy throughout, then buffers, then the
+// rings' barriers. Buffers that are never live together may share bytes.
 #include "lower/passes.h"
 
 enum { BARRIER_PAIR_BYTES = 16, FREELY_SPENT = 16 << 10 };
@@ -72,6 +72,12 @@ static void lay_out(Allocator *a) {
   }
   l->store_stage = start;
   if (l->uses_tma_store) start += 2 * l->store_box_bytes * warps_of(l);
+  for (int i = 0; i < l->joins.count; i++) {
+    Join *join = &l->joins.items[i];
+    join->data = start;
+    join->barriers = start + owned_warps(l) * (l->plan.split - 1) * join->bytes;
+    start = join->barriers + owned_warps(l) * BARRIER_PAIR_BYTES;
+  }
   int end = place_buffers(a, start, true);
   if (end + barriers > l->target.shared_bytes) end = place_buffers(a, start, false);
   for (int i = 0; i < l->rings.count; i++) {

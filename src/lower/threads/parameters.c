@@ -67,7 +67,7 @@ static void visit_node(Node *node, void *context) {
 
 // Without wgmma, four warps alone leave a multiprocessor idle whenever they wait for their operands.
 static int resident_blocks(const Lowering *l) {
-  if (!l->plan.persistent) return 0;
+  if (!l->has_producer) return 0;
   return l->light_mmas && l->thread_bits <= WARPGROUP_BITS && 2 * l->plan.shared_bytes < l->target.shared_bytes ? 2 : 1;
 }
 

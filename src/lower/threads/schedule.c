@@ -2,7 +2,8 @@
 // that grid. Without a producer each block of the launch does one job. With one the kernel is persistent: blocks stay
 // and loop over the jobs, so that one job's loads overlap the epilogue of the job before.
 //
-// With clusters, the same holds of a grid of clusters, and each block then finds its own place in its cluster.
+// With clusters, the same holds of a grid of clusters, and each block then finds its own place in its cluster. The
+// blocks of a split job form a cluster too, and never stay for another.
 #include "lower/passes.h"
 
 enum { BAND = 16 };
@@ -107,11 +108,11 @@ static void loop_over_jobs(Lowering *l, Builder b, Node *block) {
 void schedule_jobs(Lowering *l) {
   Builder b = {l->kernel, l->kernel->body, l->kernel->body->first, NULL};
   Node *block = ir_node(&b, OP_BLOCK, (Type){.dtype = DTYPE_U32}, NULL, 0, NULL);
-  l->plan.persistent = l->has_producer;
+  l->plan.persistent = l->has_producer && l->plan.split == 1; // a join's memory is used once
   if (l->plan.persistent)
     loop_over_jobs(l, b, block);
   else
-    derive_block_ids(l, &b, block, block, NULL);
+    derive_block_ids(l, &b, with(&b, OP_FLOOR_DIV, block, cluster_size(&l->plan)), block, NULL);
   b.before = NULL;
   if (l->uses_tma_store) statement(&b, OP_TMA_STORE_WAIT, 0, NULL); // shared memory must outlast the reading of it
   ir_walk(l->kernel->body, NULL, NULL);

@@ -1,5 +1,5 @@
 // Split-K within a block: where an mma's operands do not fit in shared memory, loads them a part of K at a time, in a
-// loop. Split-K across blocks is the kernel library's affair.
+// loop. split_sums.c has split-K across blocks.
 #include "lower/mma.h"
 #include "lower/passes.h"
 
