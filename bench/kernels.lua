@@ -147,6 +147,27 @@ function jobs.library_matmul(_, a, b, c, tf32)
   return { launch = function() gpu.matmul(a, b, { out = c, tf32 = tf32 }) end }
 end
 
+-- The products of one decoding step of a Llama, as a graph. Each weight has an axis for the layers.
+function jobs.decoding(_, start, logits, scales, q, k, v, o, gate, up, down, head)
+  local fused, norm = require "gpu.kernels.matmul.fused", { weight = scales, eps = 1e-5 }
+  local function row(weights) return gpu.empty({ 1, weights.shape[2] }, "bf16") end
+  local function residual(sums, x) return (x + sums):astype "bf16" end
+  local function swiglu(g, u) return (g * gpu.sigmoid(g) * u):astype "bf16" end
+  local x, heads, hidden = row(o), { row(q), row(k), row(v) }, row(gate)
+  local graph = gpu.capture(function()
+    for layer = 1, #q do
+      local function of(weights) return weights[layer]:transpose() end
+      local input = layer == 1 and start or x
+      fused { a = input, bs = { of(q), of(k), of(v) }, outs = heads, norm = norm }
+      fused { a = heads[1], bs = { of(o) }, outs = { x }, epilogue = residual, operands = { input } }
+      fused { a = x, bs = { of(gate), of(up) }, outs = { hidden }, epilogue = swiglu, norm = norm }
+      fused { a = hidden, bs = { of(down) }, outs = { x }, epilogue = residual, operands = { x } }
+    end
+    fused { a = x, bs = { head:transpose() }, outs = { logits }, norm = norm }
+  end)
+  return { launch = function() graph:launch() end }
+end
+
 -- Attention. The length is a multiple of TN.
 
 local causal = kernel_of "attention"

@@ -12,6 +12,7 @@ from table import Line, at_least, row
 SIDE = 4096
 ROW_SIDE = 8192
 BF16_TOLERANCE = 8e-3
+H100_BANDWIDTH = 3350  # GB/s
 
 # name: M, N, K, layout, batch
 MODELS = {
@@ -148,6 +149,23 @@ def one_row(contest, layout):
     beside_cublas(contest, a, b, c)
     contest.library("library_matmul", a, b, c)
     return contest.bandwidth(2 * b.numel(), at_least(0.95, "cuBLAS"))
+
+
+@row("decoding-products", "hopper")
+def decoding(contest):
+    """The fused products of one step of Llama 3.2 1B, with the queries in the place of attention's result."""
+    layers, width, shared, hidden, words = 16, 2048, 512, 8192, 128256
+    sides = [(width, width), (shared, width), (shared, width), (width, width), (hidden, width), (hidden, width)]
+    weights = [randn(layers, n, k) / (2 * k**0.5) for n, k in [*sides, (width, hidden)]]
+    start, logits, scales, head = randn(1, width), randn(1, words), randn(width), randn(words, width)
+    x = start.float()
+    for q, _, _, o, gate, up, down in zip(*weights, strict=True):
+        x = x + F.rms_norm(x, [width], scales.float(), 1e-5) @ q.T.float() @ o.T.float()
+        normal = F.rms_norm(x, [width], scales.float(), 1e-5)
+        x = x + (F.silu(normal @ gate.T.float()) * (normal @ up.T.float())) @ down.T.float()
+    contest.expect(logits, F.rms_norm(x, [width], scales.float(), 1e-5) @ head.T.float(), 4 * BF16_TOLERANCE)
+    contest.library("decoding", start, logits, scales, *weights, head)
+    return contest.bandwidth(2 * sum(w.numel() for w in [*weights, head]), at_least(0.78 * H100_BANDWIDTH))
 
 
 @row("variant-gated", "hopper")

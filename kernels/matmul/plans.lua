@@ -1,4 +1,4 @@
--- Chooses the tiles of a matrix product from its shape.
+-- Describes a matrix product, and has the planner for its device choose the tiles.
 local core = require "gpu.core"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
@@ -6,20 +6,34 @@ local operands = require "gpu.arrays.operands"
 local plans = {}
 local cdiv = gpu.cdiv
 
-local PLANS_KEPT = 512
-local THIN = 16 -- up to this many rows, a product is bound by reading b
-local SHORTEST_PART = 2048 -- of K in split-K, which gives the multiprocessors more blocks
+local KEPT = 512
+local VECTOR, SECTOR = 16, 32 -- bytes
+local LARGE = 256 -- a result with sides so long repays a copy of an operand
 
--- A tile's rows and columns, and its speed beside the best, as measured on an H100 with every multiprocessor busy.
-local TILES = {
-  { 128, 256, 1 },
-  { 256, 128, 0.99 },
-  { 128, 192, 0.97 },
-  { 128, 128, 0.9 },
-  { 128, 160, 0.88 },
-  { 64, 128, 0.65 },
-  { 64, 64, 0.35 },
-}
+-- How the products of a dtype are summed.
+---@class gpu.Summing
+---@field dtype string in which the operands meet
+---@field sums string the accumulator's
+---@field result string
+---@field longest number the most terms that one accumulator takes: integers would then overflow, and floats drift
+---@field is_float boolean
+
+---@type table<string, gpu.Summing>
+plans.summings = {}
+for dtypes, row in pairs {
+  ["bool i8 u8"] = { "i32", "i64", 1 << 15 },
+  ["i16 u16 i32 u32 i64"] = { "i64", "i64", math.huge },
+  u64 = { "u64", "u64", math.huge },
+  ["f8e4m3 f8e5m2 bf16"] = { "f32", "bf16", 1 << 16 },
+  f16 = { "f32", "f16", 1 << 16 },
+  f32 = { "f32", "f32", 1 << 13 },
+  f64 = { "f64", "f64", math.huge },
+} do
+  for dtype in dtypes:gmatch "%S+" do
+    plans.summings[dtype] =
+      { dtype = dtype, sums = row[1], result = row[2], longest = row[3], is_float = operands.is_float(dtype) }
+  end
+end
 
 -- All that a plan depends on.
 ---@class gpu.Product
@@ -33,80 +47,74 @@ local TILES = {
 ---@field b_along_k boolean
 ---@field a_pitch integer the bytes from one of a's rows in memory to the next, modulo 128; 1 if it has no such rows
 ---@field b_pitch integer
+---@field in_runs boolean? the sum is so long that it is taken in runs
+---@field paired boolean? each block multiplies its rows of a by two right operands
 ---@field spare_sums integer the accumulators that it needs beside the first
 
 ---@class gpu.MatmulPlan
 ---@field rows integer
 ---@field columns integer
 ---@field depth integer
----@field split_k integer among how many blocks K is divided
+---@field split_k integer among how many jobs K is divided, whose sums a second launch adds
+---@field split integer? among how many blocks of a cluster it is divided
 ---@field transposed boolean? the tile is one of the transposed result, so its rows come from b
+---@field dots boolean? the tile is transposed and has one column, and is worked out with no mma
 ---@field cluster integer[]? of blocks that share their loads
 ---@field warps integer?
 ---@field stages integer?
 ---@field overlap boolean? the last tile each way moves back, to end where the result does
----@field first_rows integer? these rows and the others are best multiplied apart
 
----@return gpu.MatmulPlan
-local function plan(rows, columns, depth) return { rows = rows, columns = columns, depth = depth, split_k = 1 } end
-
--- How much of its speed a tile keeps with these operands; 0 rules it out.
----@param product gpu.Product
----@return number
-local function fitness(rows, columns, product)
-  if rows * columns > 128 * 256 >> product.spare_sums then return 0 end
-  if product.b_along_k then return 1 end
-  -- Rows of b come 128 bytes at a time.
-  if core.element_bytes[product.dtype] == 2 then return columns % 64 == 0 and 1 or 0 end
-  -- A b that the tensor cores cannot read where it lies is best kept narrow.
-  return columns <= rows and 1 or columns % rows == 0 and 0.7 or 0
+-- A table that forgets what has not been put in it for long. Planning takes longer than a small product does.
+---@return table<string, any> recent, fun(key: string, make: function, ...: any): any recall for what `recent` lacks
+function plans.memory()
+  local recent, older, count = {}, {}, 0
+  return recent,
+    function(key, make, ...)
+      local value = older[key] or make(...)
+      if count == KEPT then
+        older, count = {}, 0
+        for old_key, old in pairs(recent) do
+          older[old_key], recent[old_key] = old, nil
+        end
+      end
+      recent[key], count = value, count + 1
+      return value
+    end
 end
 
--- The tile that takes the least time for `m` of the product's rows, given that blocks run in waves.
----@param product gpu.Product
----@return integer rows, integer columns, number time
-local function best_tile(product, m, units)
-  local best, least = TILES[1], math.huge
-  for _, tile in ipairs(TILES) do
-    local rows, columns = tile[1], tile[2]
-    local speed = tile[3] * fitness(rows, columns, product)
-    local time = cdiv(cdiv(m, rows) * cdiv(product.n, columns) * product.batch, units) * rows * columns / speed
-    if time < least then
-      best, least = tile, time
-    end
+-- Says how to copy an operand that is not of the dtype, or would be slow where it lies.
+---@param x gpu.Array
+---@param dtype string
+---@param k_axis integer counted back from the last, which is 0
+---@param shortest integer of the result's sides
+---@return (fun(like: gpu.Array): gpu.Array)? room makes an array for the copy; nil if there is no need
+function plans.room_for(x, dtype, k_axis, shortest)
+  local large = shortest >= LARGE and x.device ~= "cpu"
+  local shape, strides, bytes = x.shape, x.strides, core.element_bytes[dtype]
+  local last = #shape
+  local inner = strides[last - 1] == 1 and strides[last] ~= 1 and last - 1 or last
+  if large and bytes == 1 then inner = last - k_axis end -- the tensor cores cannot transpose bytes
+  local fit = strides[inner] == 1
+  for axis = 1, last do
+    fit = fit and (axis == inner or shape[axis] == 1 or strides[axis] * bytes % VECTOR == 0)
   end
-  return best[1], best[2], least
+  if x.dtype == dtype and (fit or not large) then return nil end
+  local length = shape[inner]
+  shape[last - 1], shape[last] = shape[2 * last - 1 - inner], cdiv(length * bytes, SECTOR) * SECTOR // bytes
+  return function(like)
+    local room = gpu.empty(shape, { dtype = dtype, device = like.device }):slice(last, 1, length)
+    return inner == last and room or room:transpose()
+  end
 end
 
--- The plan for operands that wgmma cannot read as they lie in memory.
----@param product gpu.Product
----@param units integer the multiprocessors
----@return gpu.MatmulPlan
-local function rearranging_plan(product, units)
-  local dtype, m, n, k, batch = product.dtype, product.m, product.n, product.k, product.batch
-  local bytes = core.element_bytes[dtype]
-  local depth = 128 // bytes
-  local rows, columns = THIN, (cdiv(n, 64) * batch >= units // 2 and 64 or 32)
-  local first_rows
-  if m <= THIN then
-    depth = depth * (bytes == 1 and 2 or 4)
-  else
-    local time
-    rows, columns, time = best_tile(product, m, units)
-    if dtype:find "f8" then depth = 2 * depth end -- each step adds one accumulator to the other
-    -- A last wave that is mostly empty is better left to a launch of its own, in smaller tiles.
-    local across = cdiv(n, TILES[1][2])
-    local full = cdiv(m, TILES[1][1]) * across // units * units // across * TILES[1][1]
-    if batch == 1 and full > 0 and full < m and k >= SHORTEST_PART then
-      local _, _, first = best_tile(product, full, units)
-      local _, _, rest = best_tile(product, m - full, units)
-      if first + rest < 0.95 * time then first_rows = full end
-    end
-  end
-  local chosen, blocks = plan(rows, columns, depth), cdiv(m, rows) * cdiv(n, columns) * batch
-  chosen.split_k = math.max(1, math.min(units // blocks, k // SHORTEST_PART))
-  chosen.first_rows = first_rows
-  return chosen
+---@param room (fun(like: gpu.Array): gpu.Array)?
+---@param x gpu.Array
+---@return gpu.Array
+function plans.fitted(room, x)
+  if not room then return x end
+  local copy = room(x)
+  copy:copy(x)
+  return copy
 end
 
 -- Gives a gpu.Product's `along_k` and `pitch` for an operand.
@@ -120,6 +128,30 @@ local function memory_of(x, k_axis)
   return k == 1, pitch and pitch * core.element_bytes[x.dtype] % 128 or 1
 end
 
+-- Only the operands' layouts count.
+---@param a gpu.Array
+---@param b gpu.Array
+---@param tf32 boolean
+---@param batch integer
+---@param paired boolean?
+---@return gpu.Product
+function plans.describe(a, b, tf32, batch, paired)
+  local summing, left, right = plans.summings[b.dtype], a.shape, b.shape
+  local dtype, k = summing.sums == "i64" and "i64" or b.dtype, left[#left]
+  local in_runs = k > summing.longest
+  local a_along_k, a_pitch = memory_of(a, 0)
+  local b_along_k, b_pitch = memory_of(b, 1)
+  -- Each of these doubles the accumulators, and a total of integers is twice as wide.
+  local spare_sums = (dtype:find "f8" and 1 or 0) + (paired and 1 or 0)
+  if in_runs then spare_sums = spare_sums + (summing.is_float and 1 or 2) end
+  -- stylua: ignore
+  return {
+    dtype = dtype, tf32 = tf32, m = left[#left - 1], n = right[#right], k = k, batch = batch,
+    a_along_k = a_along_k, a_pitch = a_pitch, b_along_k = b_along_k, b_pitch = b_pitch,
+    in_runs = in_runs, paired = paired, spare_sums = spare_sums,
+  }
+end
+
 ---@param device gpu.Device
 ---@param product gpu.Product
 ---@return boolean?
@@ -129,63 +161,32 @@ local function has_wgmma(device, product)
   return device.capabilities.wgmma and (is_narrow or dtype == "f32" and product.tf32)
 end
 
--- Whether wgmma, which has the dtype, reads the operands as they lie in memory.
 ---@param product gpu.Product
----@return boolean
-local function suits_wgmma(product)
-  if (product.a_pitch | product.b_pitch) % 16 ~= 0 or product.k == 0 then return false end
-  if product.dtype:find "f16" then return true end -- wgmma transposes these alone
-  return product.a_along_k and product.b_along_k and core.element_bytes[product.dtype] ~= 2
+---@param device gpu.Device
+---@return gpu.MatmulPlan
+function plans.choose(product, device)
+  if device.id == "cpu" then return require "gpu.kernels.matmul.cpu"(product, device.multiprocessors) end
+  return require "gpu.kernels.matmul.dots"(product, device.multiprocessors)
+    or has_wgmma(device, product) and require "gpu.kernels.matmul.wgmma"(product, device.multiprocessors)
+    or require "gpu.kernels.matmul.without_wgmma"(product, device)
 end
 
----@param id string
+-- The plan, with all else that its kernel must know.
 ---@param product gpu.Product
----@return gpu.MatmulPlan
-local function new_plan(id, product)
-  local device = operands.devices[id]
-  if id == "cpu" then return require "gpu.kernels.matmul.cpu"(product, device.multiprocessors) end
-  if not has_wgmma(device, product) then return require "gpu.kernels.matmul.without_wgmma"(product, device) end
-  return suits_wgmma(product) and require "gpu.kernels.matmul.wgmma"(product, device.multiprocessors)
-    or rearranging_plan(product, device.multiprocessors)
-end
-
--- Choosing takes longer than a small product does, so the latest plans are kept.
----@type table<string, gpu.MatmulPlan>, table<string, gpu.MatmulPlan>
-local recent, older = {}, {}
-local recent_count = 0
-
----@param a gpu.Array
----@param b gpu.Array
----@param dtype string as in a gpu.Product
----@param tf32 boolean
----@param m integer
----@param n integer
----@param k integer
----@param batch integer
----@param in_runs boolean whether the sum is so long that it is taken in runs
----@return gpu.MatmulPlan
-function plans.choose(a, b, dtype, tf32, m, n, k, batch, in_runs)
-  local id = a.device
-  local a_along_k, a_pitch = memory_of(a, 0)
-  local b_along_k, b_pitch = memory_of(b, 1)
-  local flags = (tf32 and 1 or 0) | (a_along_k and 2 or 0) | (b_along_k and 4 or 0) | (in_runs and 8 or 0)
-  local key = string.pack("zzjjjjBBB", id, dtype, m, n, k, batch, flags, a_pitch, b_pitch)
-  if recent[key] then return recent[key] end
-
-  -- Each of these keeps one more accumulator, and that of integers is twice as wide.
-  local spare_sums = (dtype:find "f8" and 1 or 0) + (in_runs and (operands.is_float(dtype) and 1 or 2) or 0)
-  ---@type gpu.Product
-  -- stylua: ignore
-  local product = {
-    dtype = dtype, tf32 = tf32, m = m, n = n, k = k, batch = batch, spare_sums = spare_sums,
-    a_along_k = a_along_k, a_pitch = a_pitch, b_along_k = b_along_k, b_pitch = b_pitch,
-  }
-  local chosen = older[key] or new_plan(id, product)
-  if recent_count == PLANS_KEPT then
-    recent, older, recent_count = {}, recent, 0
+---@param id string the device's
+---@param in_parts boolean whether a second launch may end the sum
+---@return gpu.MatmulLaunch
+function plans.launch_for(product, id, in_parts)
+  local summing = plans.summings[product.dtype]
+  local plan = plans.choose(product, operands.devices[id]) --[[@as gpu.MatmulLaunch]]
+  plan.sums, plan.tf32, plan.a_along_k = summing.sums, product.tf32, product.a_along_k
+  plan.steps = in_parts and plan.split_k > 1 and cdiv(cdiv(product.k, plan.depth), plan.split_k) or nil
+  if (plan.steps and plan.steps * plan.depth or product.k) > summing.longest then
+    -- Runs of about the root of a long sum's length keep both levels of it short.
+    local terms = summing.is_float and math.max(summing.longest // 8, math.floor(math.sqrt(product.k)))
+    plan.run = math.max((terms or summing.longest) // plan.depth, 1) --[[@as integer]]
   end
-  recent[key], recent_count = chosen, recent_count + 1
-  return chosen
+  return plan
 end
 
 return plans

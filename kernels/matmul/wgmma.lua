@@ -1,5 +1,5 @@
--- Plans a product whose operands TMA can fetch and wgmma can read where they land. It estimates the time of each tile,
--- either way round, in each cluster and with split-K, and takes the least.
+-- Plans a product for wgmma. It estimates the time of each tile, either way round, in each cluster and with split-K,
+-- and takes the least.
 --
 -- The estimate is in microseconds. Its constants were fitted to some 70,000 timings of bf16 products of random sizes on
 -- an H100 and an H200, each with a cold L2 cache.
@@ -38,6 +38,7 @@ local SPLIT, PART, PARTIAL_SUM = 2.725, 0.106, 0.825e-6
 ---@param pitch integer in bytes
 ---@return number
 local function row_cost(pitch)
+  if pitch % 16 ~= 0 then return 12 end -- not by TMA, but an element at a time
   return pitch % 128 == 0 and 1 or pitch % 64 == 0 and 1.3 or pitch % 32 == 0 and 1.52 or 2.66
 end
 
@@ -46,6 +47,15 @@ end
 ---@field length integer
 ---@field along_k boolean whether its memory runs along K
 ---@field row_cost number
+---@field is_direct boolean TMA can fetch it, and wgmma read it where it lands; else it goes through registers
+
+---@param product gpu.Product
+---@return gpu.MatmulSide
+local function side(product, length, along_k, pitch)
+  local transposes = core.element_bytes[product.dtype] == 2 -- as wgmma does no other size
+  local is_direct = pitch % 16 == 0 and (along_k or transposes)
+  return { length = length, along_k = along_k, row_cost = row_cost(pitch), is_direct = is_direct }
+end
 
 ---@param product gpu.Product
 ---@param left gpu.MatmulSide
@@ -98,6 +108,10 @@ end
 local function suits(product, left, right, rows, columns)
   -- A side that cannot fill one wgmma's rows does far better as its columns, which may be few.
   if left.length < min(64, right.length) then return false end
+  -- Only the left side can stay in registers.
+  if left.is_direct and not right.is_direct and right.length >= min(64, left.length) then return false end
+  if not right.is_direct and columns > rows then return false end
+  if not left.is_direct and (rows > 128 or columns & columns - 1 ~= 0) then return false end
   local narrowest = right.along_k and 16 or 32
   if rows >= 2 * max(left.length, 64) or columns >= 2 * max(right.length, narrowest) then return false end
   if product.spare_sums > 0 and rows * columns > 128 * 256 >> product.spare_sums then return false end
@@ -114,7 +128,7 @@ local function each_use(product, plan, down, across, deep, units, consider)
   if product.dtype:find "f8" and plan.rows + plan.columns <= 256 then deep = 2 end
   if product.k <= step then deep = 1 end
   plan.depth, plan.split_k = deep * step, 1
-  local most_blocks = min(plan.rows < 256 and 4 or 2, units)
+  local most_blocks = (product.a_pitch | product.b_pitch) % 16 ~= 0 and 1 or min(plan.rows < 256 and 4 or 2, units)
   for _, cluster in ipairs(CLUSTERS) do
     local fits = cluster[1] <= down and cluster[2] <= across and cluster[1] * cluster[2] <= most_blocks
     if cluster == ALONE or fits and plan.columns > 16 then
@@ -134,8 +148,8 @@ end
 ---@param units integer the device's multiprocessors
 ---@return gpu.MatmulPlan
 return function(product, units)
-  local a = { length = product.m, along_k = product.a_along_k, row_cost = row_cost(product.a_pitch) }
-  local b = { length = product.n, along_k = product.b_along_k, row_cost = row_cost(product.b_pitch) }
+  local a = side(product, product.m, product.a_along_k, product.a_pitch)
+  local b = side(product, product.n, product.b_along_k, product.b_pitch)
   local steps = product.k * core.element_bytes[product.dtype] / STEP
   local plan, best, least, left, right = { overlap = true }, {}, math.huge, a, b
   local function consider()
