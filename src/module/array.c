@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "module/dlpack.h"
+#include "module/fusion/fusion.h"
 
 static const char ARRAY[] = "gpu.array"; // its address tags the userdata, and keys the metatable in the registry
 static const char VIEW = 0; // keys a copy of the metatable without __gc, which would double what a view costs
@@ -11,11 +12,32 @@ static const char LIST = 0; // keys the metatable of shapes and strides, which m
 
 enum { LEAST_GARBAGE_BYTES = 256 << 20, HEAPS_OF_GARBAGE = 8 };
 
+bool is_array(lua_State *L, int index) { return to_tagged(L, index, sizeof(Array), ARRAY); }
+
+void array_push_owner(lua_State *L, int index) {
+  index = lua_absindex(L, index);
+  if (lua_getiuservalue(L, index, 1) != LUA_TUSERDATA) lua_copy(L, index, -1);
+}
+
+// Of an array with no buffer.
+static void check_pending(lua_State *L, int index, const Array *array) {
+  const Array *owner = array_owner(array);
+  if (owner->pending.device && !has_ended(module_of(L), owner)) return;
+  luaL_checkstack(L, 4, NULL);
+  array_push_owner(L, index);
+  const char *chunk = (lua_getiuservalue(L, -1, 1), lua_tostring(L, -1)), *dtype = dtype_name(array->view.dtype);
+  const char *shape = show_list(L, array->view.rank, array->view.shape);
+  if (!owner->pending.device) fail(L, "this %s array of shape %s has been freed, or is a view of one that has", dtype, shape);
+  fail(L,
+       "this %s array of shape %s was made at %s:%d in a fused function, and ended with that call: return it from the "
+       "function, or mark it there with a:keep()",
+       dtype, shape, chunk ? chunk : "?", owner->pending.line);
+}
+
 Array *to_array(lua_State *L, int index) {
   Array *array = to_tagged(L, index, sizeof(Array), ARRAY);
-  if (array && !array_device(array))
-    fail(L, "this %s array of shape %s has been freed, or is a view of one that has", dtype_name(array->view.dtype),
-         show_list(L, array->view.rank, array->view.shape));
+  if (array && !*array->buffer) check_pending(L, index, array);
+  if (array) array_place(array);
   return array;
 }
 
@@ -37,12 +59,27 @@ static Array *push_userdata(lua_State *L, const Strided *view, const char *metat
 
 Array *array_push(lua_State *L, const Strided *view) { return push_userdata(L, view, ARRAY); }
 
+Array *array_push_unplaced(lua_State *L, const Strided *view) {
+  Array *array = push_userdata(L, view, &VIEW);
+  array->unplaced = true;
+  return array;
+}
+
+void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift) {
+  index = lua_absindex(L, index);
+  Array *array = lua_touserdata(L, index);
+  array->owned = buffer, array->pending.shift = shift;
+  lua_rawgetp(L, LUA_REGISTRYINDEX, ARRAY);
+  lua_setmetatable(L, index);
+}
+
 void array_push_view(lua_State *L, int index, const Strided *view) {
   const Array *base = lua_touserdata(L, index);
   Buffer **buffer = base->buffer; // before a finalizer can free the base, and point that into the base itself
+  bool unplaced = base->unplaced;
   Array *array = push_userdata(L, view, &VIEW);
-  array->buffer = buffer, array->is_tile = base->is_tile;
-  if (lua_getiuservalue(L, index, 1) == LUA_TNIL) lua_copy(L, index, -1);
+  array->buffer = buffer, array->is_tile = base->is_tile, array->unplaced = unplaced;
+  array_push_owner(L, index);
   lua_setiuservalue(L, -2, 1);
 }
 
@@ -61,16 +98,17 @@ void collect_if_due(lua_State *L, Device *device) {
     collect_garbage(L, device);
 }
 
-Array *array_new(lua_State *L, Device *device, DType dtype, int rank, const int64_t *shape) {
-  return array_new_pinned(L, device, NULL, dtype, rank, shape);
-}
-
-Array *array_new_pinned(lua_State *L, Device *device, Device *pinner, DType dtype, int rank, const int64_t *shape) {
-  size_t bytes = (size_t)(check_extents(L, rank, shape) * dtype_bytes(dtype));
+static Strided row_major_view(lua_State *L, DType dtype, int rank, const int64_t *shape) {
+  check_extents(L, rank, shape);
   Strided view = {.dtype = dtype, .rank = rank};
   memcpy(view.shape, shape, (size_t)rank * sizeof *shape);
   strided_make_row_major(&view);
-  Array *array = array_push(L, &view);
+  return view;
+}
+
+static Array *allocate(lua_State *L, Device *device, Device *pinner, const Strided *view) {
+  size_t bytes = (size_t)(strided_size(view) * dtype_bytes(view->dtype));
+  Array *array = array_push(L, view);
   collect_if_due(L, device);
   // The host's memory is promised before it exists, so waiting for an allocation to fail there would be too late.
   if (device->used + bytes > device->memory) collect_garbage(L, device);
@@ -84,9 +122,24 @@ Array *array_new_pinned(lua_State *L, Device *device, Device *pinner, DType dtyp
   return array;
 }
 
+Array *array_new(lua_State *L, Device *device, DType dtype, int rank, const int64_t *shape) {
+  return array_new_pinned(L, device, NULL, dtype, rank, shape);
+}
+
+Array *array_new_staged(lua_State *L, DType dtype, int rank, const int64_t *shape) {
+  Strided view = row_major_view(L, dtype, rank, shape);
+  return allocate(L, host_device(L), NULL, &view);
+}
+
+Array *array_new_pinned(lua_State *L, Device *device, Device *pinner, DType dtype, int rank, const int64_t *shape) {
+  Strided view = row_major_view(L, dtype, rank, shape);
+  Module *module = module_of_device(device);
+  return is_dry_run(module) ? push_pending(L, module, device, &view) : allocate(L, device, pinner, &view);
+}
+
 static void release(Array *array) {
   Buffer *owned = array->owned;
-  array->owned = NULL;
+  array->owned = NULL, array->pending.device = NULL;
   array->buffer = &array->owned;
   buffer_drop(owned);
 }
@@ -96,10 +149,17 @@ void array_discard(lua_State *L) {
   lua_pop(L, 1);
 }
 
-int array_free(lua_State *L) {
+static int collect_array(lua_State *L) {
   Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
   release(array ? array : check_live_array(L, 1));
   return 0;
+}
+
+// A record holds what it uses, but the host may reuse the memory that it lent as soon as this returns.
+int array_free(lua_State *L) {
+  const Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
+  if (array && array->owned && array->owned->borrowed) record_settle(L, module_of_device(array->owned->device));
+  return collect_array(L);
 }
 
 Use array_use(const Array *array, bool writes) {
@@ -169,6 +229,14 @@ static bool pick(lua_State *L, const Array *array, Strided *part) {
   return true;
 }
 
+// Calls the method of that name, from the upvalue, on the whole stack.
+static int call_method(lua_State *L, const char *name) {
+  lua_getfield(L, lua_upvalueindex(1), name);
+  lua_insert(L, 1);
+  lua_call(L, lua_gettop(L) - 1, 1);
+  return 1;
+}
+
 static int array_index(lua_State *L) {
   if (lua_type(L, 2) == LUA_TSTRING) {
     lua_pushvalue(L, 2);
@@ -177,11 +245,10 @@ static int array_index(lua_State *L) {
   }
   const Array *array = check_indexable(L);
   Strided part;
-  if (to_array(L, 2) || lua_isboolean(L, 2))
-    library_call(L, "gpu.operations", "gather", 2, 1);
-  else if (lua_istable(L, 2))
-    fail(L, "an array takes one index at a time: write a[i][j]");
-  else if (!pick(L, array, &part))
+  if (to_array(L, 2) || lua_isboolean(L, 2)) return call_method(L, "gather");
+  if (lua_istable(L, 2)) fail(L, "an array takes one index at a time: write a[i][j]");
+  if (array->view.rank == 1) array_await(L, module_of_array(array), array, false);
+  if (!pick(L, array, &part))
     lua_pushnil(L);
   else if (!part.rank)
     push_element(L, array, part.data);
@@ -196,8 +263,7 @@ static int array_newindex(lua_State *L) {
   if (lua_type(L, 2) == LUA_TSTRING) fail(L, "cannot set an array's field %s", show_value(L, 2));
   const Array *array = check_indexable(L);
   if (to_array(L, 2) || lua_isboolean(L, 2)) {
-    library_call(L, "gpu.operations", "scatter", 3, 0);
-    return 0;
+    return call_method(L, "scatter");
   }
   int64_t i = check_integer(L, 2, "an index");
   Strided part;
@@ -205,13 +271,14 @@ static int array_newindex(lua_State *L) {
     fail(L, "index %lld is out of range for an axis of %lld%s", (long long)i, (long long)array->view.shape[0],
          i < 1 ? ": indices count from 1" : "");
   check_writable(L, array);
-  if (!part.rank && lua_type(L, 3) == LUA_TNUMBER) {
+  if (!part.rank && lua_type(L, 3) == LUA_TNUMBER && !module_of_array(array)->record) {
     set_element(L, array, part.data, check_scalar(L, 3, part.dtype));
-  } else {
-    array_push_view(L, 1, &part);
-    array_assign(L, 4, 3);
+    return 0;
   }
-  return 0;
+  array_push_view(L, 1, &part);
+  lua_replace(L, 1);
+  lua_remove(L, 2);
+  return call_method(L, "copy");
 }
 
 static int array_length(lua_State *L) {
@@ -234,30 +301,19 @@ static int array_compare(lua_State *L) {
 
 void array_open(lua_State *L) {
   static const luaL_Reg events[] = {
-      {"__close", array_free},
-      {"__len", array_length},
-      {"__newindex", array_newindex},
-      {"__tostring", array_tostring},
-      {"__lt", array_compare},
-      {"__le", array_compare},
-      {NULL, NULL},
+      {"__close", array_free},        {"__len", array_length},
+      {"__tostring", array_tostring}, {"__lt", array_compare},
+      {"__le", array_compare},        {NULL, NULL},
   };
-  static const char *const operators[] = {"__add",  "__sub", "__mul",  "__div", "__idiv", "__mod", "__pow",
-                                          "__band", "__bor", "__bxor", "__shl", "__shr",  "__unm", "__bnot"};
-  lua_pushcclosure(L, array_index, 1);
-  lua_newtable(L);
+  static const luaL_Reg with_methods[] = {{"__index", array_index}, {"__newindex", array_newindex}, {NULL, NULL}};
   lua_insert(L, -2);
-  lua_setfield(L, -2, "__index");
+  luaL_setfuncs(L, with_methods, 1);
   luaL_setfuncs(L, events, 0);
-  for (int i = 0; i < COUNT_OF(operators); i++) {
-    library_push(L, "gpu.operations", operators[i]);
-    lua_setfield(L, -2, operators[i]);
-  }
   lua_pushstring(L, ARRAY);
   lua_setfield(L, -2, "__name");
   push_copy(L, lua_gettop(L));
   lua_rawsetp(L, LUA_REGISTRYINDEX, &VIEW);
-  lua_pushcfunction(L, array_free);
+  lua_pushcfunction(L, collect_array);
   lua_setfield(L, -2, "__gc");
   lua_rawsetp(L, LUA_REGISTRYINDEX, ARRAY);
   lua_newtable(L);

@@ -4,32 +4,68 @@
 
 #include "module/module.h"
 
+// Of an owner that a recorded operation made: see fusion/fusion.h. With no buffer it is pending, or has ended.
+typedef struct Pending {
+  Device *device;  // NULL for any other array, and once it has been freed
+  uint64_t record; // the serial of its record
+  int slot, line;  // its user value is that line's chunk
+  ptrdiff_t shift; // from its provisional address to its real one
+} Pending;
+
 typedef struct Array {
   const void *tag;
   Strided view;
   Buffer **buffer; // the owner's `owned`, which is NULL once it has been freed; or this view's, once that has
   Buffer *owned;
   bool is_tile; // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
+  bool unplaced; // its address is provisional
+  Pending pending;
 } Array;
 
-static inline Device *array_device(const Array *array) { return *array->buffer ? (*array->buffer)->device : NULL; }
+static inline const Array *array_owner(const Array *array) {
+  return (const Array *)((const char *)array->buffer - offsetof(Array, owned));
+}
+// NULL if it has been freed.
+static inline Device *array_device(const Array *array) {
+  return *array->buffer ? (*array->buffer)->device : array_owner(array)->pending.device;
+}
+static inline Module *module_of_array(const Array *array) { return module_of_device(array_device(array)); }
+static inline char *shifted(const char *address, ptrdiff_t shift) {
+  return (char *)((uintptr_t)address + (uintptr_t)shift); // NOLINT(performance-no-int-to-ptr)
+}
+// Gives a view that was made of a pending array its real address, if there is one by now.
+static inline const Array *array_place(const Array *array) {
+  if (!array->unplaced || !*array->buffer) return array;
+  Array *view = (Array *)array;
+  view->view.data = shifted(view->view.data, array_owner(array)->pending.shift), view->unplaced = false;
+  return array;
+}
 static inline const Array *array_of_view(const Strided *view) {
   return (const Array *)((const char *)view - offsetof(Array, view));
 }
 
 // ---- array.c
 
-// Makes the metatable. Arrays find their methods in the table on top of the stack, which is popped.
+// Makes the metatable from a table of methods and one of operators, on top of the stack, and pops them.
 void array_open(lua_State *L);
-// NULL for any other value. Both fail for an array that has been freed.
+// Whether or not it has been freed.
+bool is_array(lua_State *L, int index);
+// NULL for any other value. Both fail for an array that has been freed or has ended.
 Array *to_array(lua_State *L, int index);
 Array *check_live_array(lua_State *L, int index);
 // Pushes an array whose buffer the caller fills in.
 Array *array_push(lua_State *L, const Strided *view);
+// Pushes an owner with no buffer, and no finalizer until it is given one to hold.
+Array *array_push_unplaced(lua_State *L, const Strided *view);
+void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift);
+// Pushes the array itself, or the one that it is a view of.
+void array_push_owner(lua_State *L, int index);
 // Before a buffer is added to the device.
 void collect_if_due(lua_State *L, Device *device);
 // Pushes a row-major array of unset elements.
 Array *array_new(lua_State *L, Device *device, DType dtype, int rank, const int64_t *shape);
+// Likewise on the CPU, for the host to fill at once. It has memory even in a dry run.
+Array *array_new_staged(lua_State *L, DType dtype, int rank, const int64_t *shape);
 // Likewise, in the host's memory and pinned by a GPU, unless `pinner` is NULL.
 Array *array_new_pinned(lua_State *L, Device *device, Device *pinner, DType dtype, int rank, const int64_t *shape);
 // Pushes a view of the buffer of the array at `index`.

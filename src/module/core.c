@@ -1,6 +1,7 @@
 // `gpu.core`: what the library's Lua needs from C and scripts are not promised.
 #include <string.h>
 
+#include "module/fusion/fusion.h"
 #include "module/recipes.h"
 
 static int core_is_array(lua_State *L) {
@@ -32,6 +33,7 @@ int open_core(lua_State *L) {
   luaL_setfuncs(L, measure_core_functions, 0);
   luaL_setfuncs(L, trial_functions, 0);
   luaL_setfuncs(L, distance_functions, 0);
+  luaL_setfuncs(L, replay_functions, 0);
   snapshot_open(L);
   lua_newtable(L);
   for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {

@@ -1,5 +1,5 @@
 // Choosing a device, waiting for it, and describing it.
-#include "module/module.h"
+#include "module/fusion/fusion.h"
 
 Device *current_device(lua_State *L) {
   Module *module = module_of(L);
@@ -40,6 +40,7 @@ Device *check_device(lua_State *L, int index) {
 void wait_for_all(lua_State *L) {
   Runtime *runtime = &module_of(L)->runtime;
   refuse_in_capture(L, runtime, "wait");
+  record_settle(L, module_of(L));
   Error error;
   if (!runtime_wait(runtime, &error)) fail_with(L, &error);
 }

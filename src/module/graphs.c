@@ -3,7 +3,7 @@
 // A graph's user value is its table of notes. The keys keep alive the kernels that it launches, and `before_launch` is
 // a function that the library may put there, which is how random numbers advance. `runs_once` is true in the notes
 // of work that is only held back to be compiled.
-#include "module/module.h"
+#include "module/fusion/fusion.h"
 #include "runtime/graph.h"
 
 static const char GRAPH[] = "gpu.graph"; // its address tags the userdata, and keys the metatable in the registry
@@ -40,9 +40,10 @@ int core_capturing(lua_State *L) {
 int core_uncaptured(lua_State *L) {
   Runtime *runtime = &module_of(L)->runtime;
   Graph *capture = runtime->capture;
-  runtime->capture = NULL;
+  bool dry_run = module_of(L)->dry_run;
+  runtime->capture = NULL, module_of(L)->dry_run = false;
   int status = lua_pcall(L, lua_gettop(L) - 1, 1, 0);
-  runtime->capture = capture;
+  runtime->capture = capture, module_even_closed(L)->dry_run = dry_run;
   return status == LUA_OK ? 1 : lua_error(L);
 }
 
@@ -130,6 +131,7 @@ static int lua_graph_launch(lua_State *L) {
   const LuaGraph *graph = check_graph(L, "launch");
   if (lua_gettop(L) > 1) fail(L, "g:launch takes no arguments: keep what changes in an array, and write to that");
   Module *module = module_of(L);
+  record_settle(L, module);
   lua_getiuservalue(L, 1, 1);
   if (!graph->freed && lua_getfield(L, 2, "before_launch") != LUA_TNIL) lua_call(L, 0, 0);
   if (graph->freed) fail(L, "this graph has been freed");

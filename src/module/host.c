@@ -5,6 +5,7 @@
 #include "cuda/cuda.h"
 #include "gputile.h"
 #include "module/dlpack.h"
+#include "module/fusion/fusion.h"
 #include "runtime/streams.h"
 #include "runtime/temporaries.h"
 
@@ -119,6 +120,7 @@ int gputile_run(lua_State *L, const char *source, const char *name) {
 static void sync(lua_State *L, const Request *request) {
   (void)request;
   Error error;
+  record_settle(L, module_of(L));
   if (!runtime_wait(&module_of(L)->runtime, &error)) fail_with(L, &error);
 }
 
@@ -198,6 +200,8 @@ static const Array *hand_over(lua_State *L, const Request *request) {
   if (request->name) lua_getglobal(L, request->name);
   const Array *array = to_array(L, -1);
   if (!array) fail(L, "%s is %s, not an array", request->name ? request->name : "the top value", show_value(L, -1));
+  record_settle(L, module_of(L)); // the host may write to it too, and at any time
+  array_await(L, module_of(L), array, true);
   if (array_device(array)->is_host) wait_to_read(L, array);
   join_streams(L, array_device(array));
   buffer_stays_put(*array->buffer);

@@ -5,6 +5,7 @@
 
 #include "front/front.h"
 #include "module/recipes.h"
+#include "module/fusion/fusion.h"
 #include "runtime/environment.h"
 #include "runtime/work.h"
 
@@ -172,8 +173,17 @@ Device *check_arrays(lua_State *L, const Kernel *kernel, const Arguments *argume
   return device;
 }
 
+static void await_arguments(lua_State *L, Module *module, const Launch *launch) {
+  const Array *arrays[MAX_ARRAYS];
+  bool written[MAX_ARRAYS];
+  for (int i = 0; i < launch->arguments->array_count; i++)
+    arrays[i] = array_of_view(launch->arguments->arrays[i]), written[i] = launch->program->kernel->arrays.items[i].written;
+  await_arrays(L, module, launch->arguments->array_count, arrays, written);
+}
+
 void queue_launch(lua_State *L, Device *device, const Launch *launch) {
   const Arguments *arguments = launch->arguments;
+  if (module_of_device(device)->record) await_arguments(L, module_of_device(device), launch);
   if (device->runtime->capture) keep_in_capture(L, 1);
   Use uses[MAX_ARRAYS];
   for (int i = 0; i < arguments->array_count; i++)
@@ -186,7 +196,7 @@ void queue_launch(lua_State *L, Device *device, const Launch *launch) {
 static int kernel_launch(lua_State *L) {
   const LuaKernel *kernel = check_kernel(L, "launch");
   Grid grid;
-  if (!read_grid(L, &grid, read_grid_hint, &grid)) return 0;
+  if (!read_grid(L, &grid, read_grid_hint, &grid) || is_dry_run(kernel->module)) return 0;
   Arguments arguments;
   Program *program = program_for_launch(find_program(L, kernel, &arguments), &grid, &arguments);
   Device *device = check_arrays(L, program->kernel, &arguments);

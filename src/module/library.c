@@ -4,7 +4,7 @@
 
 #include "base/embedded.h"
 #include "front/front.h"
-#include "module/module.h"
+#include "module/fusion/fusion.h"
 
 static int require_in_library(lua_State *L) {
   library_require(L, luaL_checkstring(L, 1));
@@ -52,7 +52,8 @@ void library_require(lua_State *L, const char *name) {
   lua_remove(L, -2);
 }
 
-void library_call(lua_State *L, const char *module, const char *field, int arguments, int results) {
+static void call_pausing(lua_State *L, struct Record *record, const char *module, const char *field, int arguments,
+                         int results) {
   luaL_checkstack(L, 6, NULL);
   int handler = lua_gettop(L) - arguments + 1;
   lua_pushcfunction(L, relocate_error);
@@ -62,8 +63,19 @@ void library_call(lua_State *L, const char *module, const char *field, int argum
     lua_remove(L, -2);
   }
   lua_rotate(L, handler, 2);
-  if (lua_pcall(L, arguments, results, handler)) lua_error(L);
+  record_pause(record);
+  int status = lua_pcall(L, arguments, results, handler);
+  record_resume(record);
+  if (status) lua_error(L);
   lua_remove(L, handler);
+}
+
+void library_call(lua_State *L, const char *module, const char *field, int arguments, int results) {
+  call_pausing(L, module_even_closed(L)->record, module, field, arguments, results);
+}
+
+void library_call_recorded(lua_State *L, const char *module, const char *field, int arguments, int results) {
+  call_pausing(L, NULL, module, field, arguments, results);
 }
 
 // Being C, this also keeps the user's line on the stack when the call is a tail call.

@@ -5,9 +5,14 @@ local rows = assert(loadfile(arg[1], "t", { require = function() end }))()
 
 local entries = {}
 for name, row in pairs(rows) do
-  if not name:find "^__" then
-    entries[#entries + 1] = ('{"%s", %s, %s},'):format(name, row.method ~= false, row.kernel ~= false)
-  end
+  local kind = name:find "^__" and "OPERATOR" or row.method == false and "FUNCTION" or "METHOD"
+  entries[#entries + 1] = ('{"%s", OPERATION_%s, %s, %s, %s},'):format(
+    name,
+    kind,
+    kind ~= "OPERATOR" and row.kernel ~= false,
+    (row.elementwise or row.fusion) ~= nil,
+    row.elementwise ~= nil and row.fusion == nil
+  )
 end
 table.sort(entries)
 print '#include "module/operations.h"'

@@ -204,7 +204,7 @@ Array *array_from_table(lua_State *L, int index, DType dtype, bool exactly) {
   luaL_checkstack(L, 2 * MAX_RANK, NULL);
   int rank = measure_table(L, index, shape);
   lua_pop(L, 1);
-  Array *array = array_new(L, host_device(L), dtype, rank, shape);
+  Array *array = array_new_staged(L, dtype, rank, shape);
   lua_pushvalue(L, index);
   read_nested(L, &(TableReader){&array->view, exactly, integers_of_dtype(dtype), .next = array->view.data}, 0);
   return array;
@@ -234,7 +234,7 @@ Array *array_from_bytes(lua_State *L, int index, DType dtype, int rank, const in
   if (given != needed)
     fail(L, "the shape %s of %s takes %zu bytes, and the string has %zu", show_list(L, rank, shape), dtype_name(dtype),
          needed, given);
-  Array *array = array_new(L, host_device(L), dtype, rank, shape);
+  Array *array = array_new_staged(L, dtype, rank, shape);
   if (needed) memcpy(array->view.data, bytes, needed);
   // Kernels count on a bool being 0 or 1.
   for (size_t i = 0; dtype == DTYPE_BOOL && i < needed; i++) array->view.data[i] = (char)(bytes[i] != 0);

@@ -3,7 +3,7 @@
 #include "front/front.h"
 #include "gputile.h"
 #include "module/dlpack.h"
-#include "module/operations.h"
+#include "module/fusion/fusion.h"
 #include "runtime/graph.h"
 
 static const char MODULE_KEY = 0, GPU_KEY = 0; // their addresses are keys in the registry
@@ -14,7 +14,11 @@ static const char *const in_lua[][2] = {
     {"gpu.arrays.sequences", "seed"}, {"gpu.files", "read"},
     {"gpu.files", "write"},           {"gpu.printing.show", "show"},
     {"gpu.tuning", "autotune"},       {"gpu.tuning.profiling", "profile"},
+    {"gpu.fusion.explain", "explain"},
 };
+
+// Functions of `gpu` that must see all the work of the function that they are given, and no other.
+static const char *const unrecorded[] = {"capture", "time", "profile"};
 
 // Modules that are written in C, for the library's own use.
 static const luaL_Reg in_c[] = {
@@ -23,10 +27,15 @@ static const luaL_Reg in_c[] = {
     {NULL, NULL},
 };
 
-Module *module_of(lua_State *L) {
+Module *module_even_closed(lua_State *L) {
   lua_rawgetp(L, LUA_REGISTRYINDEX, &MODULE_KEY);
   Module *module = lua_touserdata(L, -1);
   lua_pop(L, 1);
+  return module;
+}
+
+Module *module_of(lua_State *L) {
+  Module *module = module_even_closed(L);
   if (!module->runtime.device_count) fail(L, "gputile has shut down, since the Lua state is closing");
   return module;
 }
@@ -91,17 +100,18 @@ static void open_runtime(lua_State *L) {
   if (!runtime_open(&module->runtime, cpu_device_new, backends, &error)) fail_with(L, &error);
 }
 
-// Completes the table on top of the stack with the operations that are methods, or with the others. One that C has not
-// put there comes from lua/gpu/operations/init.lua.
-static void add_operations(lua_State *L, bool methods) {
+// Completes the table on top of the stack with the operations of one kind. One that C has not put there
+// comes from lua/gpu/operations/init.lua.
+static void add_operations(lua_State *L, OperationKind kind) {
   for (const Operation *operation = public_operations; operation->name; operation++) {
-    if (operation->is_method != methods) continue;
+    if (operation->kind != kind) continue;
     if (lua_getfield(L, -1, operation->name) == LUA_TNIL) {
       lua_pop(L, 1);
       library_push(L, "gpu.operations", operation->name);
-      lua_pushvalue(L, -1);
-      lua_setfield(L, -3, operation->name);
     }
+    if (operation->is_recorded) make_recordable(L, operation);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -3, operation->name);
     if (operation->in_kernels)
       front_bind(L, operation->name);
     else
@@ -122,8 +132,10 @@ static void push_gpu(lua_State *L) {
   luaL_setfuncs(L, view_functions, 0);
   luaL_setfuncs(L, move_functions, 0);
   library_open(L);
-  add_operations(L, true);
+  add_operations(L, OPERATION_METHOD);
   push_copy(L, lua_gettop(L));
+  lua_newtable(L);
+  add_operations(L, OPERATION_OPERATOR);
   array_open(L);
 
   luaL_setfuncs(L, make_functions, 0);
@@ -138,7 +150,9 @@ static void push_gpu(lua_State *L) {
     library_push(L, in_lua[i][0], in_lua[i][1]);
     lua_setfield(L, -2, in_lua[i][1]);
   }
-  add_operations(L, false);
+  add_operations(L, OPERATION_FUNCTION);
+  fusion_open(L);
+  for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);
 }

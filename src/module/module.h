@@ -12,7 +12,9 @@ typedef struct Module {
   Device *current;    // NULL until one is chosen or needed
   struct Loan *loans; // arrays that the host has as DLPack tensors
   lua_State *main_thread;
-  lua_Hook hook; // the main thread's, at the last launch
+  lua_Hook hook;         // the main thread's, at the last launch
+  struct Record *record; // of the innermost call of a fused function, or NULL
+  bool dry_run;          // see fusion/fusion.h
 } Module;
 
 // Before work that the CPU may take long over. An interpreter answers Ctrl-C by setting a hook, and nothing else sets
@@ -20,6 +22,9 @@ typedef struct Module {
 static inline void watch_for_interrupts(Module *module) { module->hook = lua_gethook(module->main_thread); }
 
 Module *module_of(lua_State *L);
+// Likewise, but it does not fail once the module has shut down.
+Module *module_even_closed(lua_State *L);
+static inline Module *module_of_device(const Device *device) { return device->runtime->context; }
 // Pushes the table `gpu.core`, which the module's own Lua may use and scripts may not.
 int open_core(lua_State *L);
 // Likewise `gpu.codecs`.
@@ -123,7 +128,10 @@ void library_open(lua_State *L);
 // Pushes a module, as `require` would.
 void library_require(lua_State *L, const char *name);
 // Calls that field of a module, or the module itself if `field` is NULL, with the arguments on top of the stack.
+// Its operations run at once, even inside a fused function.
 void library_call(lua_State *L, const char *module, const char *field, int arguments, int results);
+// Likewise, but they are recorded as the script's own are.
+void library_call_recorded(lua_State *L, const char *module, const char *field, int arguments, int results);
 // Pushes a function that does so, and loads the module when it is first called.
 void library_push(lua_State *L, const char *module, const char *field);
 

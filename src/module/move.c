@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <string.h>
 
-#include "module/array.h"
+#include "module/fusion/fusion.h"
 #include "runtime/streams.h"
 #include "runtime/work.h"
 
@@ -107,12 +107,15 @@ static void copy_by_kernel(lua_State *L, int to, Strided *target, int from, Stri
 static void copy_array(lua_State *L, int to, int from, bool wraps) {
   const Array *to_array = check_live_array(L, to), *from_array = check_live_array(L, from);
   Device *to_device = array_device(to_array), *from_device = array_device(from_array);
+  Module *module = module_of_device(to_device);
+  if (module->record && !is_dry_run(module))
+    await_arrays(L, module, 2, (const Array *[]){to_array, from_array}, (bool[]){true, false});
   Strided target = to_array->view, source = from_array->view;
   while (source.rank > target.rank && source.shape[0] == 1) strided_drop_axis(&source, 0);
   if (!strided_broadcast(&source, target.rank, target.shape))
     fail(L, "cannot copy the shape %s into %s: counting from the last, each extent must be the same or 1",
          show_list(L, from_array->view.rank, from_array->view.shape), show_list(L, target.rank, target.shape));
-  if (!strided_size(&target)) return;
+  if (!strided_size(&target) || is_dry_run(module)) return;
   strided_simplify(2, (Strided *[]){&target, &source});
   bool dense = target.dtype == source.dtype && target.rank == 1 && target.strides[0] == 1 && source.strides[0] == 1;
 
@@ -142,8 +145,9 @@ Array *array_clone(lua_State *L, int index, Device *device, DType dtype) {
 void array_fill(lua_State *L, int index, Scalar value) {
   const Array *array = check_live_array(L, index);
   Device *device = array_device(array);
+  if (!strided_size(&array->view) || is_dry_run(module_of_device(device))) return;
+  array_await(L, module_of_device(device), array, true);
   Strided target = array->view;
-  if (!strided_size(&target)) return;
   strided_simplify(1, (Strided *[]){&target});
   // The narrowest pattern that repeats to give the element.
   unsigned char bytes[sizeof(Scalar)] = {0};
@@ -264,6 +268,7 @@ static const Array *check_readable(lua_State *L) {
   const Array *array = check_live_array(L, 1);
   Device *device = array_device(array);
   refuse_in_capture(L, device->runtime, "read data");
+  array_await(L, module_of_device(device), array, false);
   Error error;
   if (device->is_host)
     wait_to_read(L, array);
@@ -306,5 +311,5 @@ static int move_tobytes(lua_State *L) {
 const luaL_Reg move_functions[] = {
     {"copy", move_copy},       {"fill", move_fill},     {"clone", move_clone},
     {"to", move_to},           {"astype", move_astype}, {"totable", move_totable},
-    {"tobytes", move_tobytes}, {"free", array_free},    {NULL, NULL},
+    {"tobytes", move_tobytes}, {"free", array_free}, {"keep", array_keep},    {NULL, NULL},
 };

@@ -4,10 +4,16 @@
 
 #include <stdbool.h>
 
+// A method is a function of `gpu` too.
+typedef enum OperationKind { OPERATION_FUNCTION, OPERATION_METHOD, OPERATION_OPERATOR } OperationKind;
+
 typedef struct Operation {
   const char *name;
-  bool is_method, in_kernels;
+  OperationKind kind;
+  bool in_kernels;
+  bool is_recorded;      // inside a fused function
+  bool takes_any_number; // with floats, no number's value changes its result's dtype or how it is fused
 } Operation;
 
-// In order of name, without the operators. Ends with one whose name is NULL.
+// In order of name. Ends with one whose name is NULL.
 extern const Operation public_operations[];

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "module/fusion/fusion.h"
 #include "runtime/program.h"
 #include "runtime/work.h"
 
@@ -321,6 +322,7 @@ static int call_with_recipes(lua_State *L) {
   Runtime *runtime = &module->runtime;
   // These would have to keep the variants alive too.
   if (runtime->capture || runtime->observer) return call_plainly(L);
+  if (must_await(module)) return call_plainly(L);
   lua_Integer hash = (lua_Integer)XXH3_64bits(call.key.words, key_bytes(&call.key));
   int type = lua_rawgeti(L, lua_upvalueindex(CALLS), hash);
   const Recipe *recipe = lua_touserdata(L, -1);

@@ -1,7 +1,7 @@
 // gpu.stream, and the stream userdata. The CPU's work is done as it is queued, so its streams have nothing to hold.
 #include "runtime/streams.h"
 
-#include "module/module.h"
+#include "module/fusion/fusion.h"
 
 static const char STREAM[] = "gpu.stream"; // its address tags the userdata, and keys the metatable in the registry
 
@@ -52,6 +52,7 @@ static int stream_run(lua_State *L) {
 static int stream_sync(lua_State *L) {
   refuse_in_capture(L, &module_of(L)->runtime, "wait");
   const LuaStream *stream = check_open_stream(L, "sync");
+  record_settle(L, module_of(L));
   Stream *outer = stream->stream ? stream_switch(stream->stream) : NULL;
   Error error;
   bool finished = device_wait(stream->device, false, &error);

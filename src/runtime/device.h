@@ -138,6 +138,7 @@ struct Buffer {
   uint64_t serial; // later buffers have greater ones
   Device *pinner;  // the GPU that pinned this memory of the host's, or NULL
   Accesses accesses;
+  int slot;                    // where a record of gpu.fuse may have it
   bool borrowed;               // from the host
   void (*give_back)(void *to); // may be NULL
   void *lender;

@@ -18,6 +18,9 @@ local gpu = require "gpu"
 --- The module with its meaning outside a kernel, or false if it has none. Without this, an operation that is not
 --- elementwise is the C function of that name in src/module.
 ---@field host (string|false)?
+--- The rule in gpu/fusion/rules.lua by which gpu.fuse plans it; "call" if it is recorded but runs by itself. An
+--- elementwise operation needs none. Any other with none runs at once.
+---@field fusion string?
 ---@field method false? if its first argument is no array
 
 local ARITHMETIC, ORDER, RANDOM, SHAPE = "gpu.tile.arithmetic", "gpu.tile.order", "gpu.tile.random", "gpu.tile.shape"
@@ -33,7 +36,7 @@ return {
   __div = { elementwise = 2, formula = function(x, y) return x / y end },
   __idiv = { elementwise = 2, formula = function(x, y) return x // y end },
   __mod = { elementwise = 2, formula = function(x, y) return x % y end },
-  __pow = { elementwise = 2, formula = function(x, y) return x ^ y end },
+  __pow = { elementwise = 2, formula = function(x, y) return x ^ y end, fusion = "power" },
   __band = { elementwise = 2, formula = function(x, y) return x & y end },
   __bor = { elementwise = 2, formula = function(x, y) return x | y end },
   __bxor = { elementwise = 2, formula = function(x, y) return x ~ y end },
@@ -101,21 +104,21 @@ return {
   map = { kernel = false, host = COMPOSED, method = false },
 
   -- Along an axis
-  sum = { host = REDUCTIONS },
-  prod = { host = REDUCTIONS },
-  min = { host = REDUCTIONS },
-  max = { host = REDUCTIONS },
-  any = { host = REDUCTIONS },
-  all = { host = REDUCTIONS },
+  sum = { host = REDUCTIONS, fusion = "reduction" },
+  prod = { host = REDUCTIONS, fusion = "reduction" },
+  min = { host = REDUCTIONS, fusion = "reduction" },
+  max = { host = REDUCTIONS, fusion = "reduction" },
+  any = { host = REDUCTIONS, fusion = "reduction" },
+  all = { host = REDUCTIONS, fusion = "reduction" },
   reduce = { host = REDUCTIONS },
-  mean = { kernel = ARITHMETIC, host = REDUCTIONS },
-  argmin = { kernel = ORDER, host = REDUCTIONS },
-  argmax = { kernel = ORDER, host = REDUCTIONS },
-  cumsum = { host = SCANS },
-  cumprod = { host = SCANS },
+  mean = { kernel = ARITHMETIC, host = REDUCTIONS, fusion = "reduction" },
+  argmin = { kernel = ORDER, host = REDUCTIONS, fusion = "reduction" },
+  argmax = { kernel = ORDER, host = REDUCTIONS, fusion = "reduction" },
+  cumsum = { host = SCANS, fusion = "call" },
+  cumprod = { host = SCANS, fusion = "call" },
   scan = { host = SCANS },
-  sort = { kernel = ORDER, host = SORTING },
-  topk = { kernel = ORDER, host = SORTING },
+  sort = { kernel = ORDER, host = SORTING, fusion = "call" },
+  topk = { kernel = ORDER, host = SORTING, fusion = "call" },
 
   -- Views and rearrangements
   reshape = {},
@@ -126,9 +129,9 @@ return {
   broadcast = {},
   slice = {},
   flip = {},
-  take = { kernel = SHAPE, host = REARRANGING },
-  take_along = { host = REARRANGING },
-  cat = { kernel = SHAPE, host = REARRANGING, method = false },
+  take = { kernel = SHAPE, host = REARRANGING, fusion = "take" },
+  take_along = { host = REARRANGING, fusion = "take" },
+  cat = { kernel = SHAPE, host = REARRANGING, method = false, fusion = "cat" },
 
   -- Memory
   load = { host = ACCESSES },
@@ -136,9 +139,9 @@ return {
   store = { host = ACCESSES },
   store_at = { host = ACCESSES },
   inside = { host = ACCESSES },
-  gather = { host = ACCESSES },
-  scatter = { host = ACCESSES },
-  sample = { kernel = ARITHMETIC, host = ACCESSES },
+  gather = { host = ACCESSES, fusion = "call" },
+  scatter = { host = ACCESSES, fusion = "scatter" },
+  sample = { kernel = ARITHMETIC, host = ACCESSES, fusion = "call" },
   atomic_add = { host = ACCESSES },
   atomic_min = { host = ACCESSES },
   atomic_max = { host = ACCESSES },
@@ -149,13 +152,14 @@ return {
   atomic_cas = { host = ACCESSES },
   atomic_load = { host = ACCESSES },
   atomic_store = { host = ACCESSES },
-  copy = { kernel = false },
-  fill = { kernel = false },
-  clone = { kernel = false },
+  copy = { kernel = false, fusion = "copy" },
+  fill = { kernel = false, fusion = "copy" },
+  clone = { kernel = false, fusion = "copy" },
   to = { kernel = false },
   totable = { kernel = false },
   tobytes = { kernel = false },
   free = { kernel = false },
+  keep = { kernel = false },
 
   -- New tiles and arrays
   zeros = { method = false },
@@ -171,14 +175,14 @@ return {
   unroll = { host = "gpu.operations.numbers", method = false },
 
   -- Matrix products, and the kernel library
-  mma = { host = COMPOSED },
-  matmul = { host = "gpu.kernels.matmul" },
+  mma = { host = COMPOSED, fusion = "call" },
+  matmul = { host = "gpu.kernels.matmul", fusion = "product" },
   allclose = { kernel = false, host = COMPOSED },
-  attention = { kernel = false, host = "gpu.kernels.attention" },
-  conv2d = { kernel = false, host = "gpu.kernels.conv2d" },
+  attention = { kernel = false, host = "gpu.kernels.attention", fusion = "attention" },
+  conv2d = { kernel = false, host = "gpu.kernels.conv2d", fusion = "call" },
   dot = { kernel = false, host = "gpu.kernels.dot" },
-  histogram = { kernel = false, host = "gpu.kernels.histogram" },
-  layer_norm = { kernel = false, host = "gpu.kernels.layer_norm" },
-  rms_norm = { kernel = false, host = "gpu.kernels.rms_norm" },
-  softmax = { kernel = false, host = "gpu.kernels.softmax" },
+  histogram = { kernel = false, host = "gpu.kernels.histogram", fusion = "call" },
+  layer_norm = { kernel = false, host = "gpu.kernels.layer_norm", fusion = "row" },
+  rms_norm = { kernel = false, host = "gpu.kernels.rms_norm", fusion = "row" },
+  softmax = { kernel = false, host = "gpu.kernels.softmax", fusion = "row" },
 }

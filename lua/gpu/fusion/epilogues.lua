@@ -1,0 +1,188 @@
+-- Joins the steps round matrix products and attention to them: elementwise work on their results, what prepares a thin
+-- product's left operand, and other products of that operand.
+local expressions = require "gpu.fusion.expressions"
+local finishing = require "gpu.fusion.finishing"
+local regions = require "gpu.fusion.regions"
+
+local MOST_SIBLINGS, MOST_OPERANDS = 3, 12
+local FARTHEST = 16 -- the most steps that one is moved past
+local THIN = 16
+
+-- The access as a region of that shape, in which `place` says where each point of the group is.
+---@param group gpu.Group
+---@param place gpu.Access
+---@param shape integer[]
+---@param value gpu.Value
+---@return gpu.Region?
+local function as_region(group, place, shape, value)
+  local units, strides, access = regions.row_major(shape), {}, value.access
+  for _, axis in ipairs(group.axes) do
+    local k, step, stride = 1, place.strides[axis], access.strides[axis] or 0
+    if not step or step < 0 then return nil end
+    while units[k] > step do
+      k = k + 1
+    end
+    local multiple = step // units[k]
+    local fits = step % units[k] == 0 and multiple * group.extents[axis] <= shape[k] and stride % multiple == 0
+    if not fits or strides[k] and strides[k] * multiple ~= stride then return nil end
+    strides[k] = stride // multiple
+  end
+  for k = 1, #shape do
+    strides[k] = strides[k] or 0
+  end
+  return { buffer = value.buffer, offset = access.offset, shape = shape, strides = strides }
+end
+
+-- For a group of elementwise nodes, whose stores overlap no load but their own: its function of the tiles of `first`,
+-- its other operands, and its stores.
+---@param group gpu.Group
+---@param first gpu.Value[]
+---@param place gpu.Access
+---@param shape integer[]
+---@return { f: function, operands: any[], outs: gpu.Region[] }?
+local function as_function(group, first, place, shape)
+  for _, node in ipairs(group.nodes) do
+    if node.kind ~= "map" then return nil end
+  end
+  if group.array_count > MOST_OPERANDS then return nil end
+  local f, operands = expressions.elementwise(group, first)
+  local outs = {}
+  for k, store in ipairs(group.stores) do
+    outs[k] = as_region(group, place, shape, store.value)
+    if not outs[k] then return nil end
+  end
+  for k, x in ipairs(operands) do
+    operands[k] = x.operand and x or as_region(group, place, shape, x)
+    if not operands[k] then return nil end
+    for _, out in ipairs(outs) do
+      if out.buffer == operands[k].buffer and not regions.same(out, operands[k]) then return nil end
+    end
+  end
+  return { f = f, operands = operands, outs = outs }
+end
+
+-- Whether none of these regions is written by the steps from one place to another.
+---@param steps gpu.Step[]
+---@param first integer
+---@param last integer
+---@param inputs gpu.Region[]
+---@return boolean
+local function stay_unchanged(steps, first, last, inputs)
+  if last - first > FARTHEST then return false end
+  local read = {}
+  for _, x in ipairs(inputs) do
+    read[x.buffer or x] = true
+  end
+  for k = first, last do
+    for _, node in ipairs(steps[k].nodes) do
+      for _, target in ipairs(node.targets) do
+        if read[target.buffer] then return false end
+      end
+    end
+  end
+  return true
+end
+
+local function absorb(step, other)
+  table.move(other.nodes, 1, #other.nodes, #step.nodes + 1, step.nodes)
+  other.kind, other.nodes = "nothing", {}
+end
+
+local function are_siblings(a, b)
+  local x, y = a.inputs[1], b.inputs[1]
+  return x.buffer == y.buffer and regions.same(x, y) and a.tf32 == b.tf32
+end
+
+-- The product or attention whose result only this load reads.
+local function sole_source(load)
+  local buffer = load.buffer
+  local node = buffer.is_new and not buffer.is_wanted and #buffer.writes == 1 and #buffer.readers == 1 and buffer.writes[1]
+  return node and node.step.kind == node.kind and (node.kind == "product" or node.call.name == "attention" and node.kind == "call") and node or nil
+end
+
+-- The group becomes the product or the attention, which is delayed until then.
+---@param steps gpu.Step[]
+---@param index integer
+local function take_epilogue(steps, index)
+  local group, sums, sources, place = steps[index] --[[@as gpu.Group]], {}, {}, nil
+  for _, load in ipairs(finishing.loads(group)) do
+    local node, first = sole_source(load), sources[1]
+    local own = node and group:place_in(load.access, node.targets[1])
+    local suits = own and not first
+      or own and #sources == 1 and node.kind == "product" and first.kind == "product" and are_siblings(node, first)
+        and regions.same_list(node.targets[1].shape, first.targets[1].shape) and group.same_access(own, place)
+    if suits and stay_unchanged(steps, node.step.index + 1, index, node.inputs) then
+      sums[#sums + 1], sources[#sources + 1], place = load, node, own
+    end
+  end
+  local epilogue = place and as_function(group, sums, place, sources[1].targets[1].shape)
+  if not epilogue then return end
+  group.kind, group.epilogue, group.sources = sources[1].kind == "call" and "attention" or "product", epilogue, sources
+  group.reason = group.reason or "a product or attention takes only elementwise work with it"
+  for _, node in ipairs(sources) do
+    absorb(group, node.step)
+    node.step = group
+  end
+end
+
+-- Later products of the same left operand are brought forward.
+local function take_siblings(steps, index)
+  local step = steps[index]
+  for later = index + 1, math.min(index + FARTHEST, #steps) do
+    local other = steps[later]
+    local node = other.kind == "product" and not other.epilogue and #step.sources < MOST_SIBLINGS and other.nodes[1]
+    if node and are_siblings(node, step.sources[1]) and stay_unchanged(steps, index, later, node.inputs) then
+      table.insert(step.sources, node)
+      absorb(step, other)
+      node.step = step
+    end
+  end
+end
+
+-- A thin product's blocks each prepare its left operand for themselves, if nothing else reads that.
+local function take_prologue(steps, index)
+  local step = steps[index]
+  local a = step.sources[1].inputs[1]
+  local buffer = a.buffer
+  local node = a.shape[1] <= THIN and buffer.is_new and not buffer.is_wanted and #buffer.writes == 1 and buffer.writes[1]
+  if not node or #buffer.readers ~= #step.sources then return end
+  local earlier, whole = node.step, { offset = 0, shape = a.shape, strides = regions.row_major(a.shape) }
+  if regions.size(a.shape) ~= regions.size(buffer.shape) or not regions.same(a, whole) then return end
+  if node.kind == "norm" then
+    if node.inputs[1].shape[2] ~= a.shape[2] or not stay_unchanged(steps, earlier.index + 1, index, node.inputs) then return end
+    step.a, step.norm = node.inputs[1], node
+    return absorb(step, earlier)
+  end
+  if earlier.kind ~= "group" or #earlier.stores ~= 1 then return end
+  local group = earlier --[[@as gpu.Group]]
+  local place, loads = group:place_in(group.stores[1].value.access, whole), finishing.loads(group)
+  for _, load in ipairs(place and stay_unchanged(steps, earlier.index + 1, index, loads) and loads or {}) do
+    local left = load.buffer.dtype == buffer.dtype and as_region(group, place, a.shape, load)
+    local prologue = left and regions.footprint(left) == regions.size(a.shape) and as_function(group, { load }, place, a.shape)
+    if prologue then
+      step.a, step.prologue = left, prologue
+      return absorb(step, earlier)
+    end
+  end
+end
+
+-- A step that another has absorbed is left with the kind "nothing". One of the kind "product" or "attention" gets its
+-- `sources`, and perhaps `epilogue`, `prologue`, `norm` and another left operand, `a`.
+---@param steps gpu.Step[]
+return function(steps)
+  local has_any = false
+  for index, step in ipairs(steps) do
+    step.index, has_any = index, has_any or step.kind ~= "group"
+  end
+  if not has_any then return end
+  for index, step in ipairs(steps) do
+    if step.kind == "group" then take_epilogue(steps, index) end
+  end
+  for index, step in ipairs(steps) do
+    if step.kind == "product" then
+      step.sources = step.sources or { step.nodes[1] }
+      if not step.epilogue then take_siblings(steps, index) end
+      take_prologue(steps, index)
+    end
+  end
+end

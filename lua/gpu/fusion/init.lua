@@ -1,0 +1,75 @@
+-- Runs the calls that src/module/fusion has chosen from a record, by a plan that is made once for each key.
+local core = require "gpu.core"
+local gpu = require "gpu"
+local remembering = require "gpu.fusion.remembering"
+
+local fusion = {}
+local empty, free = gpu.empty, gpu.free
+
+local MOST_PLANNED_CALLS = 1 << 15
+
+local plans = remembering(MOST_PLANNED_CALLS)
+
+-- Is told of each plan before it runs.
+---@type fun(plan: gpu.Plan, partial: boolean)?
+fusion.observer = nil
+
+---@param launch gpu.PlannedLaunch
+---@param arrays gpu.Array[]
+local function run_launch(launch, arrays)
+  local makes, frees = launch.makes, launch.frees
+  for k = 1, makes and #makes or 0 do
+    arrays[makes[k].number] = empty(makes[k].shape, makes[k].placement)
+  end
+  launch.run(arrays)
+  for k = 1, frees and #frees or 0 do
+    free(arrays[frees[k]])
+    arrays[frees[k]] = nil
+  end
+end
+
+-- After a failure, the writes that the script made before the failing call must still happen.
+---@param plan gpu.Plan
+---@param arrays gpu.Array[]
+local function run_plan(plan, arrays)
+  for k = 1, #plan do
+    local ran, failure = pcall(run_launch, plan[k], arrays)
+    if not ran then
+      for later = k + 1, #plan do
+        if plan[later].calls[1] < plan[k].blamed then pcall(run_launch, plan[later], arrays) end
+      end
+      if type(failure) ~= "string" then error(failure, 0) end
+      local chunk, line = core.line(plan[k].blamed)
+      error(("%s:%d: %s"):format(chunk, line, failure:gsub("^[^\n]-:%d+: ", "", 1)), 0)
+    end
+  end
+end
+
+---@param plan gpu.Plan
+---@return boolean
+local function holds(plan)
+  for _, guard in ipairs(plan.guards) do
+    if not core.spans(guard[1], guard[2], guard[3]) then return false end
+  end
+  return true
+end
+
+-- `arrays` has one for each buffer that has memory, and gets those that the plan stores.
+---@param arrays gpu.Array[]
+---@param high integer
+---@param low integer with `high`, a hash of all that the planner sees
+---@param partial boolean
+---@param aliased boolean
+function fusion.run(arrays, high, low, partial, aliased)
+  local plan = plans:get(high)
+  if not (plan and plan.low == low and holds(plan)) then
+    plan = plans:put(high, require "gpu.fusion.plan"(partial, aliased))
+    plan.low = low
+  end
+  if fusion.observer then fusion.observer(plan, partial) end
+  if plan.has_run or not plan.on_gpu or #plan == 1 then return run_plan(plan, arrays) end
+  plan.has_run = true
+  core.compiled_together(run_plan, plan, arrays)
+end
+
+return fusion

@@ -1,0 +1,266 @@
+-- Turns each step into launches: functions that queue its work, given the arrays of the buffers.
+local Bindings = require "gpu.fusion.bindings"
+local core = require "gpu.core"
+local elementwise = require "gpu.arrays.elementwise"
+local expressions = require "gpu.fusion.expressions"
+local finishing = require "gpu.fusion.finishing"
+local gpu = require "gpu"
+local operations = require "gpu.operations"
+local regions = require "gpu.fusion.regions"
+local tiles = require "gpu.fusion.tiles"
+local write_source = require "gpu.fusion.source"
+
+local bind, pack = core.bind, Bindings.pack
+
+local LARGE = { cpu = 1 << 15, gpu = 1 << 20 } -- from here on, elementwise work on several axes is worth fitted tiles
+local SMALL = 1 << 22 -- up to here, it shares a launch with its neighbours
+local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a small operand
+
+---@class gpu.Launch
+---@field nodes gpu.Node[]
+---@field reason string?
+---@field reads gpu.Region[] these and the next need only their buffers, and for gpu.explain their shapes
+---@field writes gpu.Region[]
+---@field makes_results boolean? it gives its new buffers their memory itself
+---@field run fun(arrays: gpu.Array[])
+---@field program gpu.Program? if it may share a launch
+
+-- What steps may add to the plan.
+---@class gpu.Additions
+---@field launches gpu.Launch[]
+---@field guards integer[][]
+---@field new_scratch fun(like: gpu.Buffer, shape: integer[]): gpu.Buffer
+
+---@type table<string, fun(step: any, plan: gpu.Additions)>
+local LAUNCHERS = {}
+
+local function add(plan, step, launch)
+  launch.nodes, launch.reason = step.nodes, launch.reason or step.reason
+  table.insert(plan.launches, launch)
+end
+
+local function only_regions(list, found)
+  found = found or {}
+  for _, x in ipairs(list) do
+    found[#found + 1] = type(x) == "table" and x.buffer and x or nil
+  end
+  return found
+end
+
+function LAUNCHERS.nothing() end
+
+-- ---- Calls, as they would have run unfused
+
+local function add_call(plan, step, call, reads, writes)
+  local name, position = call.name, call.position
+  local operation = name:find "^__" and operations[name] or gpu[name]
+  local first, second = call.results[1] and call.results[1].buffer.number, call.results[2] and call.results[2].buffer.number
+  local function run(arrays)
+    local a, b = operation(core.arguments(arrays, position))
+    if first then arrays[first] = a end
+    if second then arrays[second] = b end
+  end
+  add(plan, step, { reads = reads, writes = writes, run = run, makes_results = true })
+end
+
+function LAUNCHERS.call(step, plan)
+  local node = step.nodes[1]
+  step.reason = step.reason or ("gpu.%s runs by itself"):format(node.call.name)
+  add_call(plan, step, node.call, node.inputs, node.targets)
+end
+
+LAUNCHERS.norm = LAUNCHERS.call
+
+local function add_copy(plan, step, to, from, reason)
+  local packed = pack { to, from }
+  add(plan, step, { reads = { from }, writes = { to }, reason = reason, run = function(arrays) gpu.copy(bind(arrays, packed)) end })
+end
+
+-- ---- Groups
+
+local kernels = setmetatable({}, { __mode = "k" })
+
+---@param f function of the block ids and the arguments
+---@return gpu.Kernel
+local function kernel_of(f)
+  kernels[f] = kernels[f] or gpu.kernel(function(...) f(gpu.bid(1), gpu.bid(2), gpu.bid(3), ...) end, { name = "fused" })
+  return kernels[f]
+end
+
+-- The call, if the group is all of one and nothing else. The library's own kernel for it is likely to be the better.
+local function sole_call(group)
+  local call, seen, count = group.nodes[1].call, {}, 0
+  for _, node in ipairs(group.nodes) do
+    if node.call ~= call then return nil end
+    count, seen[node] = count + (seen[node] and 0 or 1), true
+  end
+  local target = call.results[1] or call.targets[1]
+  return count == call.node_count and #group.stores == 1 and group.stores[1].region.buffer == target.buffer and call or nil
+end
+
+local function region_over(group, buffer, access, order)
+  local region = { buffer = buffer, offset = access.offset, shape = {}, strides = {} }
+  for k, axis in ipairs(order) do
+    region.shape[k], region.strides[k] = group.extents[axis], access.strides[axis] or 0
+  end
+  return region
+end
+
+local function footprint_of(group, buffer, access)
+  local axes = {}
+  for axis in pairs(access.strides) do
+    axes[#axes + 1] = group.pickers[axis] == nil and axis or nil
+  end
+  return region_over(group, buffer, access, axes)
+end
+
+-- The elementwise operations' own kernels know best how to cover awkward shapes and strides.
+local function run_as_elementwise(group)
+  local f, operands = expressions.elementwise(group, {})
+  local all = {}
+  for k, store in ipairs(group.stores) do
+    all[k] = region_over(group, store.buffer or store.value.buffer, store.access or store.value.access, group.axes)
+  end
+  for _, x in ipairs(operands) do
+    all[#all + 1] = x.operand and x or region_over(group, x.buffer, x.access, group.axes)
+  end
+  local count, packed = #group.stores, pack(all)
+  return function(arrays) elementwise.launch("fused", f, "zeros", count, bind(arrays, packed)) end
+end
+
+-- A small operand that is read many times, across its memory, is first copied to lie along the tile.
+local function repack(group, plan, loads, chosen, work)
+  local innermost = chosen.order[#chosen.order]
+  for _, load in ipairs(loads) do
+    local stride, axes = math.abs(load.access.strides[innermost] or 0), {}
+    for _, axis in ipairs(chosen.order) do
+      axes[#axes + 1] = load.access.strides[axis] and axis or nil
+    end
+    local from = region_over(group, load.buffer, load.access, axes)
+    local is_scattered = stride > (group.device == "cpu" and 1 or 4) and not load.window and group:is_plain(load.access)
+    if is_scattered and work >= 64 * regions.size(from.shape) then
+      local to = { buffer = plan.new_scratch(load.buffer, from.shape), offset = 0, shape = from.shape, strides = regions.row_major(from.shape) }
+      add_copy(plan, group, to, from, "it lays an operand out for the next kernel")
+      load.buffer, load.access = to.buffer, { offset = 0, strides = {} }
+      for k, axis in ipairs(axes) do
+        load.access.strides[axis] = to.strides[k]
+      end
+    end
+  end
+end
+
+local function is_elementwise(group)
+  for _, node in ipairs(group.nodes) do
+    if node.kind ~= "map" then return false end
+  end
+  return not group.has_windows
+end
+
+---@param group gpu.Group
+---@param plan gpu.Additions
+function LAUNCHERS.group(group, plan)
+  local loads, call = finishing.loads(group), sole_call(group)
+  local work = 1
+  for _, axis in ipairs(group.axes) do
+    work = work * group.extents[axis]
+  end
+  local is_small = #group.reductions == 0 and work <= SMALL and group.device ~= "cpu"
+  if call and not is_small then
+    local reads = {}
+    for _, node in ipairs(group.nodes) do
+      for _, x in ipairs(only_regions(node.inputs)) do
+        reads[#reads + 1] = not x.buffer.is_scratch and x or nil
+      end
+    end
+    return add_call(plan, group, call, reads, { group.stores[1].region })
+  end
+
+  finishing.merge_axes(group, loads)
+  local copies = finishing.stage_stores(group, loads, plan.new_scratch)
+  finishing.find_windows(group, loads, plan.guards)
+  local launch = { reads = {}, writes = {}, reason = copies[1] and "it writes over what other blocks read, and so goes by a copy" }
+  if #group.axes > 1 and work >= (LARGE[group.device] or LARGE.gpu) and is_elementwise(group) then
+    launch.run = run_as_elementwise(group)
+  else
+    local chosen = tiles.choose(group, finishing.accesses(group, loads))
+    if chosen.repeats and work >= LEAST_REPACKED then repack(group, plan, loads, chosen, work) end
+    local program = write_source(group, chosen)
+    local kernel, grid, packed = kernel_of(program.f), program.grid, program.bindings:packed()
+    launch.run = function(arrays) kernel:launch(grid, bind(arrays, packed)) end
+    launch.program = is_small and program or nil
+  end
+  local seen = {}
+  for _, load in ipairs(loads) do
+    launch.reads[#launch.reads + 1] = not seen[load.window] and footprint_of(group, load.buffer, load.access) or nil
+    seen[load.window or load] = true
+  end
+  for k, store in ipairs(group.stores) do
+    launch.writes[k] = store.access and footprint_of(group, store.buffer, store.access) or store.region
+  end
+  add(plan, group, launch)
+  for _, copy in ipairs(copies) do
+    add_copy(plan, group, copy.to, copy.from)
+  end
+end
+
+-- ---- Products and attention
+
+-- A product's operand says by an extent of 1 that it repeats.
+local function narrowed(operands)
+  local list = {}
+  for k, x in ipairs(operands) do
+    list[k] = x.operand and x or { buffer = x.buffer, offset = x.offset, shape = {}, strides = x.strides }
+    for axis, extent in ipairs(x.shape or {}) do
+      list[k].shape[axis] = x.strides[axis] == 0 and 1 or extent
+    end
+  end
+  return list
+end
+
+function LAUNCHERS.product(step, plan)
+  local first, epilogue, prologue, norm = step.sources[1], step.epilogue, step.prologue, step.norm
+  step.reason = step.reason or "a product takes with it only elementwise work on all of its result"
+  if #step.nodes == 1 then return LAUNCHERS.call(step, plan) end
+  local bs, outs = {}, epilogue and epilogue.outs or {}
+  for k, node in ipairs(step.sources) do
+    bs[k] = node.inputs[2]
+    if not epilogue then outs[k] = node.targets[1] end
+  end
+  local lists = { { step.a or first.inputs[1], norm and norm.inputs[2] }, bs, narrowed(epilogue and epilogue.operands or {}), narrowed(prologue and prologue.operands or {}) }
+  local reads, packed = {}, {}
+  for k, list in ipairs(lists) do
+    packed[k] = pack(list)
+    only_regions(list, reads)
+  end
+  local multiply, packed_outs, tf32, eps = require "gpu.kernels.matmul.fused", pack(outs), first.tf32, norm and norm.eps
+  local after, before = epilogue and epilogue.f, prologue and prologue.f
+  local function run(arrays)
+    local a, weight = bind(arrays, packed[1])
+    multiply {
+      a = a,
+      bs = { bind(arrays, packed[2]) },
+      outs = { bind(arrays, packed_outs) },
+      tf32 = tf32,
+      epilogue = after,
+      operands = after and { bind(arrays, packed[3]) },
+      prologue = before,
+      prologue_operands = before and { bind(arrays, packed[4]) },
+      norm = eps and { weight = weight, eps = eps },
+    }
+  end
+  add(plan, step, { reads = reads, writes = outs, run = run })
+end
+
+function LAUNCHERS.attention(step, plan)
+  local node, epilogue, attend = step.sources[1], step.epilogue, require "gpu.kernels.attention.fused"
+  local position, f, operands, outs = node.call.position, epilogue.f, pack(epilogue.operands), pack(epilogue.outs)
+  local function run(arrays)
+    local q, k, v, options = core.arguments(arrays, position)
+    attend { q = q, k = k, v = v, options = options, epilogue = f, operands = { bind(arrays, operands) }, outs = { bind(arrays, outs) } }
+  end
+  add(plan, step, { reads = only_regions(epilogue.operands, only_regions(node.inputs)), writes = epilogue.outs, run = run })
+end
+
+---@param step gpu.Step
+---@param plan gpu.Additions
+return function(step, plan) LAUNCHERS[step.kind](step, plan) end

@@ -1,0 +1,417 @@
+-- Writes a group as a tile kernel: a Lua function of three block ids and the bound arguments, `a`.
+--
+-- A loop is a pass over the looped axes. A value that varies along them is computed anew in each pass that needs it, and
+-- any other once, before the first. Stores come after all loads of the same elements.
+local Bindings = require "gpu.fusion.bindings"
+local expressions = require "gpu.fusion.expressions"
+local gpu = require "gpu"
+local tiles = require "gpu.fusion.tiles"
+
+local cast, concat, REDUCTIONS = expressions.cast, table.concat, expressions.REDUCTIONS
+
+local ALIGNMENT = 16 -- elements: a kernel is told if a stretch starts on a multiple of so many
+
+-- Where statements go: the kernel's body, or a loop's.
+---@class gpu.Scope
+---@field table string which holds its values
+---@field lines string[]
+---@field names table<any, string>
+
+---@class gpu.Source
+---@field group gpu.Group
+---@field tiles gpu.Tiles
+---@field places table<integer, integer> of the axes in a tile
+---@field bindings gpu.Bindings
+---@field bound table<any, string>
+---@field body gpu.Scope
+---@field loop gpu.Scope?
+---@field facts table<gpu.Value, { moves: table<integer, boolean>, passes: integer, is_looped: boolean }>
+local Source = {}
+Source.__index = Source
+
+---@param x any
+---@param key any? under which it is bound only once
+---@return string
+function Source:bind(x, key)
+  if key and self.bound[key] then return self.bound[key] end
+  local name = ("a[%d]"):format(self.bindings:add(x))
+  if key then self.bound[key] = name end
+  return name
+end
+
+---@param scope gpu.Scope
+---@param key any
+---@param text string
+---@return string
+local function define(scope, key, text)
+  local name = ("%s[%d]"):format(scope.table, #scope.lines + 1)
+  scope.lines[#scope.lines + 1], scope.names[key] = name .. " = " .. text, name
+  return name
+end
+
+-- ---- Axes
+
+-- A table with a text for each of the tile's axes.
+---@param text_of fun(axis: integer): any
+---@return string
+function Source:list(text_of)
+  local texts = {}
+  for k, axis in ipairs(self.tiles.order) do
+    texts[k] = text_of(axis)
+  end
+  return "{ " .. concat(texts, ", ") .. " }"
+end
+
+function Source:index(axis) return "i" .. self.places[axis] end
+
+function Source:shape(moves)
+  return self:list(function(axis) return moves[axis] and self.tiles.sides[axis] or 1 end)
+end
+
+function Source:extent(axis) return self:bind(self.group.extents[axis], "extent" .. axis) end
+
+function Source:start(stretch)
+  local start = self.group.starts[stretch]
+  if start == 0 then return "0" end
+  if start % ALIGNMENT ~= 0 then return self:bind(start, "start" .. stretch) end
+  return ("%s * %d"):format(self:bind(start // ALIGNMENT, "start" .. stretch), ALIGNMENT)
+end
+
+function Source:along(axis, helper, last)
+  local scope, key = self.tiles.looped[axis] and self.loop or self.body, helper .. axis .. (last or "")
+  local arguments = { self:index(axis), self.tiles.sides[axis], self:shape { [axis] = true }, last }
+  return scope.names[key] or define(scope, key, ("helpers.%s(%s)"):format(helper, concat(arguments, ", ")))
+end
+
+-- True where the tile is inside the group along all these axes.
+---@param axes table<integer, boolean>
+---@return string
+function Source:inside(axes)
+  local tests = {}
+  for _, axis in ipairs(self.tiles.order) do
+    if axes[axis] and axis ~= self.group.part_axis then tests[#tests + 1] = self:along(axis, "up_to", self:extent(axis)) end
+  end
+  return #tests > 0 and "(" .. concat(tests, " & ") .. ")" or "true"
+end
+
+local function set_of(list)
+  local set = {}
+  for _, item in ipairs(list) do
+    set[item] = true
+  end
+  return set
+end
+
+function Source:axis_list(axes)
+  local places = {}
+  for k, axis in ipairs(axes) do
+    places[k] = self.places[axis]
+  end
+  return #places == 1 and tostring(places[1]) or "{ " .. concat(places, ", ") .. " }"
+end
+
+-- Along which axes the value moves, and how many passes must end before it can be computed.
+---@param value gpu.Value
+function Source:facts_of(value)
+  if self.facts[value] then return self.facts[value] end
+  local group, node, moves, passes = self.group, value.node, {}, 0
+  local function depend_on(other)
+    local facts = self:facts_of(other)
+    passes = math.max(passes, facts.passes)
+    for axis in pairs(facts.moves) do
+      moves[axis] = true
+    end
+  end
+  for _, operand in ipairs(value.operands or {}) do
+    if type(operand) == "table" and operand.group then depend_on(operand) end
+  end
+  for axis in pairs(not node and value.access.strides or {}) do
+    if group.pickers[axis] then depend_on(group.pickers[axis]) else moves[group.parents[axis] or axis] = true end
+  end
+  for _, axis in ipairs(node and node.kind ~= "take" and value.axes or {}) do
+    moves[group.parents[axis] or axis] = node.kind ~= "reduce" or nil
+  end
+  if node and node.is_partial then moves[group.part_axis] = true end
+  local facts = { moves = moves, passes = passes, is_looped = false }
+  for axis in pairs(self.tiles.looped) do
+    facts.is_looped = facts.is_looped or moves[axis] or false
+    if node and node.kind == "reduce" and set_of(value.axes)[axis] then
+      facts.passes, facts.ends_pass = passes + 1, true
+    end
+  end
+  self.facts[value] = facts
+  return facts
+end
+
+-- ---- Memory
+
+-- A view with an axis for each of the tile's, and the axes of the access by their parents.
+---@param buffer gpu.Buffer
+---@param access gpu.Access
+---@return gpu.Region, table<integer, integer>
+function Source:view(buffer, access)
+  local group, own, shape, strides = self.group, {}, {}, {}
+  for axis in pairs(access.strides) do
+    own[group.parents[axis] or axis] = axis
+  end
+  for k, axis in ipairs(self.tiles.order) do
+    shape[k], strides[k] = own[axis] and group.extents[own[axis]] or 1, own[axis] and access.strides[own[axis]] or 0
+  end
+  return { buffer = buffer, offset = access.offset, shape = shape, strides = strides }, own
+end
+
+function Source:gather(value)
+  local group, axes, shape, strides, indices = self.group, {}, {}, {}, {}
+  for axis in pairs(value.access.strides) do
+    axes[#axes + 1] = axis
+  end
+  table.sort(axes, function(a, b)
+    local x, y = self.places[group.parents[a] or a] or 0, self.places[group.parents[b] or b] or 0
+    return x < y or x == y and a < b
+  end)
+  for k, axis in ipairs(axes) do
+    shape[k], strides[k] = group.extents[axis], value.access.strides[axis]
+    indices[k] = group.pickers[axis] and self:value(group.pickers[axis])
+      or group.parents[axis] and self:along(group.parents[axis], "positions") .. " - " .. self:start(axis)
+      or self:along(axis, "positions")
+  end
+  local view = self:bind({ buffer = value.buffer, offset = value.access.offset, shape = shape, strides = strides }, value)
+  return ("%s:gather({ %s }, { pad = 0 })"):format(view, concat(indices, ", "))
+end
+
+function Source:load(value)
+  local group, window = self.group, value.window
+  for axis in pairs(value.access.strides) do
+    if group.pickers[axis] then return self:gather(value) end
+  end
+  local view, own = self:view(value.buffer, window and window.access or value.access)
+  if not window and group:is_plain(value.access) then
+    local index = self:list(function(axis) return own[axis] and self:index(axis) or 1 end)
+    return ("%s:load(%s, %s, { pad = 0 })"):format(self:bind(view, value), index, self:shape(own))
+  end
+  for k, axis in ipairs(window and self.tiles.order or {}) do
+    view.shape[k] = view.shape[k] + (window.spread[axis] or 0)
+  end
+  local first = self:list(function(axis)
+    if not own[axis] then return 1 end
+    local shift = window and "+ " .. value.shifts[axis] or "- " .. (own[axis] == axis and 0 or self:start(own[axis]))
+    return ("(%s - 1) * %d + 1 %s"):format(self:index(axis), self.tiles.sides[axis], shift)
+  end)
+  return ("%s:load_at(%s, %s, { pad = 0 })"):format(self:bind(view, window or value), first, self:shape(own))
+end
+
+---@param store gpu.Store
+---@return string
+function Source:store(store)
+  local value = store.value
+  if value.node.kind == "scatter" then
+    local indices, all = {}, set_of(self.group.axes)
+    for k = 2, #value.operands do
+      local length = self:bind(store.region.shape[k - 1])
+      indices[k - 1] = ('helpers.checked("scatter", %s, %s, %s)'):format(self:value(value.operands[k]), self:inside(all), length)
+    end
+    local tile, mask = self:value(value.operands[1]), ("gpu.broadcast(%s, %s)"):format(self:inside(all), self:shape(all))
+    local form = '%s:scatter({ %s }, %s, { mask = %s, outside = "drop" })'
+    return form:format(self:bind(store.region), concat(indices, ", "), tile, mask)
+  end
+  local view, own = self:view(store.buffer or value.buffer, store.access or value.access)
+  local index = self:list(function(axis) return own[axis] and self:index(axis) or 1 end)
+  local tile = ("gpu.broadcast(%s, %s)"):format(self:value(value), self:shape(own))
+  -- An array that is both read and written is passed once, since two that overlap rule out the fastest accesses.
+  return ("%s:store(%s, %s)"):format(self:bind(view, store.load or store), index, tile)
+end
+
+-- ---- Values
+
+function Source:masked(value)
+  local op, operand = value.node.op, value.operands[1]
+  local dtype = tiles.working_dtype(op, operand.buffer.dtype)
+  local identity, axes = cast(REDUCTIONS[op].identity, dtype), set_of(value.axes)
+  local tile = cast(self:value(operand), dtype)
+  for axis in pairs(axes) do
+    axes[axis] = self.tiles.sides[axis] > 1 or nil
+  end
+  return next(axes) and ("gpu.where(%s, %s, %s)"):format(self:inside(axes), tile, identity) or tile, identity, dtype
+end
+
+function Source:finish(value, tile)
+  local node, rank = value.node, #self.tiles.order
+  -- A tile that came of numbers alone has no axes yet.
+  if not next(self:facts_of(value.operands[1]).moves) then tile = ("gpu.broadcast(%s, %s)"):format(tile, self:shape(set_of(value.axes))) end
+  local text = ("%s:%s(%s)"):format(tile, node.op == "mean" and "sum" or node.op, self:axis_list(value.axes))
+  if node.op == "mean" then text = text .. " / " .. self:bind(node.count) end
+  return rank > 0 and cast(text, value.buffer.dtype)
+end
+
+---@type table<string, fun(self: gpu.Source, value: gpu.Value): string>
+local WRITERS = {}
+
+function WRITERS.map(self, value)
+  local texts = {}
+  for k, x in ipairs(value.operands) do
+    texts[k] = x.group and self:value(x) or x.text or self:bind(x, x)
+  end
+  return expressions.of(value.node, texts)
+end
+
+function WRITERS.reduce(self, value) return self:finish(value, (self:masked(value))) end
+
+function WRITERS.row(self, value)
+  local x, eps = value.operands[1], value.operands[2]
+  local axes, count = set_of(value.axes), value.node.shape[#value.node.shape]
+  local tile = cast(self:value(x), x.buffer.dtype == "f64" and "f64" or "f32")
+  local all = setmetatable(axes, { __index = self:facts_of(x).moves })
+  local arguments = { ("gpu.broadcast(%s, %s)"):format(tile, self:shape(all)), self:inside(set_of(value.axes)), self:axis_list(value.axes) }
+  if eps then table.move({ self:bind(count), self:bind(eps) }, 1, 2, 4, arguments) end
+  return cast(("helpers.%s(%s)"):format(value.node.op, concat(arguments, ", ")), value.buffer.dtype)
+end
+
+function WRITERS.take(self, value)
+  local index = value.operands[1]
+  local facts = self:facts_of(index)
+  local check = ('helpers.checked("take", %s, %s, %s)'):format(self:value(index), self:inside(facts.moves), self:extent(value.axes[1]))
+  define(facts.is_looped and self.loop or self.body, check, check)
+  return self:value(value.operands[2])
+end
+
+function WRITERS.cat(self, value)
+  local text, dtype = nil, value.buffer.dtype
+  for k = #value.axes, 1, -1 do
+    local piece, next_stretch = cast(self:value(value.operands[k]), dtype), value.axes[k + 1]
+    local is_own = text and self:along(self.group.parents[next_stretch], "up_to", self:start(next_stretch))
+    text = text and ("gpu.where(%s, %s, %s)"):format(is_own, piece, text) or piece
+  end
+  return text
+end
+
+---@param value gpu.Value
+---@return string
+function Source:value(value)
+  local scope = self:facts_of(value).is_looped and self.loop or self.body
+  if scope.names[value] then return scope.names[value] end
+  return define(scope, value, value.node and WRITERS[value.node.kind](self, value) or self:load(value))
+end
+
+-- ---- Loops
+
+-- Adds the reduction to the loop, and returns a function that ends it afterwards.
+---@param value gpu.Value
+---@return function
+function Source:accumulate(value)
+  local op, lines, moves = value.node.op, self.loop.lines, set_of(value.axes)
+  local tile, identity, dtype = self:masked(value)
+  local shape = self:shape(setmetatable(moves, { __index = self:facts_of(value.operands[1]).moves }))
+  local total = define(self.body, {}, ('gpu.full(%s, %s, "%s")'):format(shape, identity, dtype))
+  if not op:find "^arg" then
+    lines[#lines + 1] = total .. " = " .. REDUCTIONS[op].combine:format(total, tile)
+    return function() define(self.body, value, self:finish(value, total)) end
+  end
+  local place = define(self.body, {}, ('gpu.full(%s, math.maxinteger, "i64")'):format(shape))
+  local both, better = total .. ", " .. place, "helpers.better." .. op
+  lines[#lines + 1] = ("%s = %s(%s, %s, %s)"):format(both, better, both, tile, self:along(value.axes[1], "positions"))
+  local ending = "select(2, gpu.reduce({ %s }, %d, %s, { %s, math.maxinteger }))"
+  return function() define(self.body, value, ending:format(both, self.places[value.axes[1]], better, identity)) end
+end
+
+-- Declares the indices of the axes, of which the last counts fastest, from a number that starts at 1.
+---@param lines string[]
+---@param axes integer[]
+---@param counter string
+---@return integer count
+function Source:count_through(lines, axes, counter)
+  local total, left = 1, "(" .. counter .. " - 1)"
+  for k = #axes, 1, -1 do
+    local count = gpu.cdiv(self.group.extents[axes[k]], self.tiles.sides[axes[k]])
+    -- The bounds let the division be one of 32 bits.
+    local bounded = k > 1 and ("math.max(math.min(%s, 1 << 30), 1)"):format(self:bind(count, "tiles" .. axes[k]))
+    lines[#lines + 1] = ("local %s = %s + 1"):format(self:index(axes[k]), bounded and left .. " % " .. bounded or left)
+    total, left = total * count, bounded and ("(%s // %s)"):format(left, bounded) or left
+  end
+  return total
+end
+
+---@param pass integer
+---@param stores gpu.Store[] those to make in it
+function Source:write_pass(pass, stores)
+  local group, looped, endings = self.group, {}, {}
+  for _, axis in ipairs(self.tiles.order) do
+    looped[#looped + 1] = self.tiles.looped[axis] and axis or nil
+  end
+  local head = {}
+  local steps = self:count_through(head, looped, "step")
+  self.loop = { table = "w", lines = {}, names = {} }
+  for _, value in ipairs(group.reductions) do
+    local facts = self:facts_of(value)
+    if facts.ends_pass and facts.passes == pass then endings[#endings + 1] = self:accumulate(value) end
+  end
+  local statements = {}
+  for k, store in ipairs(stores) do
+    statements[k] = self:store(store)
+  end
+  local range = "1, " .. self:bind(steps, "steps")
+  if group.part_axis then
+    local part, each = self:index(group.part_axis), self:bind(gpu.cdiv(steps, group.extents[group.part_axis]), "each")
+    range = ("(%s - 1) * %s + 1, math.min(%s * %s, %s)"):format(part, each, part, each, self.bound.steps)
+  end
+  local form = "for step = %s do\nlocal w = {}\n%s\n%s\n%s\nend"
+  table.insert(self.body.lines, form:format(range, concat(head, "\n"), concat(self.loop.lines, "\n"), concat(statements, "\n")))
+  self.loop = nil
+  for _, ending in ipairs(endings) do
+    ending()
+  end
+end
+
+-- The two innermost axes of the grid get a block id each, and the others share the third.
+---@return string[] lines, integer[] grid
+function Source:write_grid()
+  local lines, axes = {}, {}
+  for _, axis in ipairs(self.tiles.order) do
+    if not self.group.reduced[axis] then
+      axes[#axes + 1] = axis
+    elseif not self.tiles.looped[axis] then
+      lines[#lines + 1] = ("local %s = 1"):format(self:index(axis))
+    end
+  end
+  local grid = {}
+  for k = 1, 3 do
+    local own = k < 3 and { table.remove(axes) } or axes
+    grid[k] = (k == 1 or #own > 0) and self:count_through(lines, own, "b" .. k) or nil
+  end
+  return lines, grid
+end
+
+---@class gpu.Program
+---@field f function
+---@field bindings gpu.Bindings
+---@field grid table
+
+---@param group gpu.Group
+---@param chosen gpu.Tiles
+---@return gpu.Program
+return function(group, chosen)
+  local self = setmetatable({ group = group, tiles = chosen, places = {}, bound = {}, facts = {} }, Source)
+  self.bindings, self.body = Bindings.new(), { table = "v", lines = {}, names = {} }
+  for k, axis in ipairs(chosen.order) do
+    self.places[axis] = k
+  end
+  local head, grid = self:write_grid()
+  local in_loop, after, passes = {}, {}, 0
+  for _, store in ipairs(group.stores) do
+    local facts, is_looped = self:facts_of(store.value), false
+    for axis in pairs(chosen.looped) do
+      is_looped = is_looped or not store.value.access or store.value.access.strides[axis] ~= nil
+    end
+    table.insert(is_looped and in_loop or after, store)
+    passes = math.max(passes, facts.passes + (is_looped and 1 or 0))
+  end
+  for pass = 1, passes do
+    self:write_pass(pass, pass == passes and in_loop or {})
+  end
+  for k, store in ipairs(after) do
+    after[k] = self:store(store)
+  end
+  local form = "(b1, b2, b3, ...)\nlocal a, v = { ... }, {}\n%s\n%s\n%s\nend"
+  grid.warps = chosen.warps
+  local text = form:format(concat(head, "\n"), concat(self.body.lines, "\n"), concat(after, "\n"))
+  return { f = expressions.compile(text), bindings = self.bindings, grid = grid }
+end

@@ -1,0 +1,119 @@
+-- What the planner, which goes backwards, must know of the nodes before each one: who writes and reads each buffer,
+-- what it would cost to compute a node again, and which nodes work on related data.
+local core = require "gpu.core"
+local regions = require "gpu.fusion.regions"
+
+local function set_of(names)
+  local set = {}
+  for name in names:gmatch "%S+" do
+    set[name] = true
+  end
+  return set
+end
+
+-- Work is counted in simple operations.
+local COSTLY = set_of "__div __idiv __mod __pow sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan \z
+  atan2 sinh cosh tanh erf sigmoid softplus random random_normal"
+local COSTLY_WORK, LOAD_WORK = 8, 2
+local CHEAP = 12 -- a stencil's operand that takes more is expected to be stored
+
+-- A 16-bit float that only one of these reads need not be rounded first.
+local SMOOTH = set_of "__add __sub __mul __div __unm __pow fma abs sqrt rsqrt exp exp2 log tanh erf sigmoid softplus"
+local REPEATABLE = set_of "map take cat"
+
+---@param family table
+---@return table
+local function root_of(family)
+  while family.parent do
+    family.parent = family.parent.parent or family.parent
+    family = family.parent
+  end
+  return family
+end
+
+---@param node gpu.Node
+---@param x gpu.Region
+local function note_read(node, x)
+  local buffer = x.buffer
+  if buffer.last_reader ~= node then buffer.reader_count = buffer.reader_count + 1 end
+  buffer.last_reader = node
+  buffer.is_read_smoothly = node.kind == "map" and SMOOTH[node.op] or false
+  if not node.shape then
+    buffer.must_be_stored = true
+  elseif buffer.is_new and not (buffer.last_read and regions.same(buffer.last_read, x)) then
+    buffer.last_read, buffer.elements_read = x, buffer.elements_read + regions.footprint(x)
+  end
+end
+
+---@param buffer gpu.Buffer
+---@return gpu.Node? if its elements are likely to be computed where they are used
+local function inlined_producer(buffer)
+  local node = buffer.is_new and #buffer.writes == 1 and not buffer.must_be_stored and buffer.writes[1]
+  if not (node and REPEATABLE[node.kind]) then return nil end
+  return (node.work <= CHEAP or buffer.elements_read <= 2 * node.size) and node or nil
+end
+
+-- The first node after this one that writes over what it reads, or what its inlined operands do.
+---@param node gpu.Node
+---@param x gpu.Region
+---@return gpu.Node?
+local function deadline_of(node, x)
+  local producer = inlined_producer(x.buffer)
+  if producer then return producer.deadline and producer.deadline.index > node.index and producer.deadline or nil end
+  local writer = x.buffer.writes[x.buffer.writes_passed + 1]
+  if writer == node then writer = x.buffer.writes[x.buffer.writes_passed + 2] end
+  return writer and (writer.kind == "call" or regions.overlap(writer.targets[1], x)) and writer or nil
+end
+
+---@param node gpu.Node
+local function estimate(node)
+  local work, traffic, family, previous = COSTLY[node.op] and COSTLY_WORK or 1, 0, node.targets[1].buffer, nil
+  for _, x in ipairs(node.inputs) do
+    if type(x) == "table" and x.buffer and x ~= previous then
+      local producer, share = inlined_producer(x.buffer), math.min(regions.footprint(x) / node.size, 1)
+      work = work + (producer and producer.work or LOAD_WORK)
+      traffic = traffic + share * (producer and producer.traffic or core.element_bytes[x.buffer.dtype])
+      if share >= 1 / 4 and root_of(x.buffer) ~= root_of(family) then root_of(family).parent = root_of(x.buffer) end
+      local deadline = deadline_of(node, x)
+      if deadline and not (node.deadline and node.deadline.index < deadline.index) then node.deadline = deadline end
+      previous = x
+    end
+  end
+  node.work, node.traffic = math.min(work, 1e6), math.min(traffic, 1e6)
+end
+
+-- Gives each node `index`, `size`, `work` and `traffic` in bytes for an element, `deadline`, `family` and `is_held`; and
+-- each buffer its `writes`.
+---@param buffers gpu.Buffer[]
+---@param nodes gpu.Node[]
+return function(buffers, nodes)
+  for _, buffer in ipairs(buffers) do
+    buffer.writes, buffer.writes_passed, buffer.reader_count, buffer.elements_read = {}, 0, 0, 0
+    buffer.must_be_stored = buffer.is_wanted
+  end
+  for index, node in ipairs(nodes) do
+    node.index, node.size = index, node.shape and regions.size(node.shape)
+    for _, x in ipairs(node.inputs) do
+      if type(x) == "table" and x.buffer then note_read(node, x) end
+    end
+    for _, target in ipairs(node.targets) do
+      table.insert(target.buffer.writes, node)
+    end
+  end
+  for _, node in ipairs(nodes) do
+    if node.shape then estimate(node) end
+    for _, target in ipairs(node.targets) do
+      target.buffer.writes_passed = target.buffer.writes_passed + 1
+    end
+  end
+  for _, node in ipairs(nodes) do
+    local buffer = node.targets[1].buffer
+    node.family = root_of(buffer)
+    node.is_held = node.kind == "map"
+      and not buffer.must_be_stored
+      and #buffer.writes == 1
+      and buffer.reader_count == 1
+      and buffer.is_read_smoothly
+      and buffer.dtype:find "f16" ~= nil
+  end
+end

@@ -1,0 +1,314 @@
+-- Chooses the tiles of a group.
+--
+-- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
+-- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
+local cpu_tiles = require "gpu.arrays.cpu.tiles"
+local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
+
+local tiles = {}
+local cdiv, max, min, abs = gpu.cdiv, math.max, math.min, math.abs
+
+tiles.MOST_AXES = 8
+
+-- In elements.
+---@class gpu.TileLimits
+---@field area integer of a tile, unless what it holds whole is more
+---@field whole integer the most that it holds whole
+---@field run integer the fewest neighbours in memory that are worth reading
+---@field widest integer the longest side along an axis of the grid, if there are others
+---@field least_work integer that is worth a block of its own
+---@field blocks integer for each multiprocessor, that keep it busy
+local ON_GPU = { area = 2048, whole = 16384, run = 32, widest = 128, least_work = 16384, blocks = 4 }
+local ON_CPU = { area = cpu_tiles.AREA, whole = 1 << 16, run = 256, widest = 2048, least_work = 1 << 16, blocks = 2 }
+
+local WHOLE_IN_LOOP = 1024
+local MOST_STEPS, MOST_PARTS = 512, 2048 -- more steps would let a long sum drift
+local ELEMENTS_A_WARP = 1024
+
+---@param device string
+---@return gpu.TileLimits, integer multiprocessors
+local function limits_of(device) return device == "cpu" and ON_CPU or ON_GPU, operands.devices[device].multiprocessors end
+
+local function power_covering(extent)
+  local side = 1
+  while side < extent do
+    side = 2 * side
+  end
+  return side
+end
+
+-- The dtype in which a reduction combines elements.
+---@param op string
+---@param dtype string
+---@return string
+function tiles.working_dtype(op, dtype)
+  if op == "any" or op == "all" then return "bool" end
+  if op:find "m[ia][nx]" then return operands.widened[dtype] or dtype end
+  return (dtype == "f64" or dtype == "u64") and dtype or operands.is_float(dtype) and "f32" or "i64"
+end
+
+---@param width integer
+---@param device string
+---@return boolean
+function tiles.holds_row(width, device) return width <= limits_of(device).whole end
+
+-- Into how many parts to divide the reduced axes, so that the device has blocks enough.
+---@param x gpu.Region
+---@param reduced table<integer, boolean>
+---@param length integer
+---@return integer
+function tiles.parts(x, reduced, length)
+  local limits, units = limits_of(x.buffer.device)
+  local size, nearest = 1, nil
+  for axis, extent in ipairs(x.shape) do
+    local stride = abs(x.strides[axis])
+    size = size * extent
+    if extent > 4 and stride > 0 and not (nearest and abs(x.strides[nearest]) < stride) then nearest = axis end
+  end
+  local across = (reduced[nearest] or not nearest) and 1 or min(x.shape[nearest], limits.widest)
+  local blocks, work = cdiv(size // length, across), length * across
+  local wanted = max(blocks < limits.blocks * units // 2 and limits.blocks * units // blocks or 1, work // (MOST_STEPS * limits.area))
+  local parts = min(wanted, work // limits.least_work, MOST_PARTS)
+  return parts > 2 and parts or 1
+end
+
+-- ---- Which axes a loop steps along
+
+---@class gpu.Reducing
+---@field axes integer[]
+---@field is_whole boolean a loop will not do
+
+local function reducings_of(group)
+  local list = {}
+  for k, value in ipairs(group.reductions) do
+    list[k] = { axes = value.axes, is_whole = value.node.kind == "row" }
+  end
+  return list
+end
+
+-- The elements that a tile holds whole if loops run along these axes; nil if a reduction has only some of them.
+---@param extents integer[]
+---@param reducings gpu.Reducing[]
+---@param looped integer[]
+---@return integer?
+local function held_with(extents, reducings, looped)
+  local in_loop, seen, held = {}, {}, 1
+  for _, axis in ipairs(looped) do
+    in_loop[axis] = true
+  end
+  for _, reducing in ipairs(reducings) do
+    local shared = 0
+    for _, axis in ipairs(reducing.axes) do
+      shared = shared + (in_loop[axis] and 1 or 0)
+      if not (in_loop[axis] or seen[axis]) then
+        seen[axis], held = true, held * power_covering(extents[axis])
+      end
+    end
+    if shared > 0 and (shared < #looped or reducing.is_whole) then return nil end
+  end
+  return held
+end
+
+-- The axes of the last reduction that a loop can serve, which is the innermost.
+---@return integer[]?
+local function loop_for(extents, reducings)
+  for k = #reducings, 1, -1 do
+    local held = held_with(extents, reducings, reducings[k].axes)
+    if held and held <= WHOLE_IN_LOOP then return reducings[k].axes end
+  end
+  return nil
+end
+
+-- Whether the group can reduce these axes too, and still has blocks enough.
+---@param group gpu.Group
+---@param axes integer[]
+---@param added integer[] those of them that it does not have yet
+---@param is_whole boolean
+---@return boolean, string? reason
+function tiles.can_reduce(group, axes, added, is_whole)
+  local limits, units = limits_of(group.device)
+  local extents, reducings, is_reduced = group.extents, reducings_of(group), {}
+  reducings[#reducings + 1] = { axes = axes, is_whole = is_whole }
+  local fits = not group.part_axis and held_with(extents, reducings, {}) <= limits.whole
+  if not (fits or loop_for(extents, reducings)) then return false, "no tile can hold the axes that both reduce" end
+  local work, blocks, is_wider = 1, 1, #added > 0
+  for _, axis in ipairs(axes) do
+    is_reduced[axis], is_wider = true, is_wider or not group.reduced[axis]
+  end
+  for _, axis in ipairs(table.move(added, 1, #added, #group.axes + 1, { table.unpack(group.axes) })) do
+    work, blocks = work * extents[axis], blocks * ((is_reduced[axis] or group.reduced[axis]) and 1 or extents[axis])
+  end
+  if not is_wider or blocks >= min(units // 2, work // (4 * limits.least_work)) then return true end
+  return false, "together they would have too few blocks for the device"
+end
+
+-- ---- Sides
+
+---@class gpu.Tiles
+---@field order integer[] the axes, as a tile has them
+---@field sides table<integer, integer> by axis
+---@field looped table<integer, boolean>
+---@field warps integer?
+---@field repeats boolean? each element that is loaded is used many times
+
+-- The access that moves the most elements, and their count.
+local function largest_of(group, accesses)
+  local largest, most = nil, 0
+  for _, access in ipairs(accesses) do
+    local size = 1
+    for axis in pairs(access.strides) do
+      size = size * group.extents[axis]
+    end
+    if size > most then
+      largest, most = access, size
+    end
+  end
+  return largest, most
+end
+
+-- Outermost first, by the strides of the access.
+local function in_memory_order(group, access)
+  local distances, order = {}, { table.unpack(group.axes) }
+  for axis, stride in pairs(access.strides) do
+    distances[group.parents[axis] or axis] = abs(stride)
+  end
+  table.sort(order, function(a, b)
+    local x, y = distances[a] or math.huge, distances[b] or math.huge
+    return x > y or x == y and a < b
+  end)
+  return order
+end
+
+local function move_to_end(order, axis)
+  for k, other in ipairs(order) do
+    if other == axis then return table.insert(order, table.remove(order, k)) end
+  end
+end
+
+local function set_of(list)
+  local set = {}
+  for _, item in ipairs(list or {}) do
+    set[item] = true
+  end
+  return set
+end
+
+-- Short sides would only add variants, so a GPU's are powers of two, and along memory no shorter than a run.
+local function side_for(group, axis, most, is_innermost)
+  local extent = group.extents[axis]
+  if group.device == "cpu" then
+    return is_innermost and cpu_tiles.side(extent, cpu_tiles.power_within(most)) or cpu_tiles.rest(extent, most, 1)
+  end
+  return min(power_covering(extent), cpu_tiles.power_within(most))
+end
+
+local function whole_side(group, axis)
+  local extent = group.extents[axis]
+  return group.device == "cpu" and cpu_tiles.side(extent, ON_CPU.whole) or power_covering(extent)
+end
+
+-- Gives the axes that are whole their sides, and returns the elements that those make.
+local function hold_whole(group, chosen)
+  local held = 1
+  for _, axis in ipairs(group.axes) do
+    if group.reduced[axis] and not chosen.looped[axis] then
+      chosen.sides[axis] = whole_side(group, axis)
+      held = held * chosen.sides[axis]
+    end
+  end
+  return held
+end
+
+-- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
+local function for_streaming(group, chosen, limits)
+  local order, sides, reducings = chosen.order, chosen.sides, reducings_of(group)
+  local innermost = order[#order]
+  local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
+  if group.part_axis or held_with(group.extents, reducings, {}) * run > limits.whole then
+    chosen.looped = set_of(loop_for(group.extents, reducings))
+  end
+  local held = hold_whole(group, chosen)
+  local left = max(limits.area * (#reducings > 0 and limits == ON_GPU and 2 or 1) // held, min(run, limits.whole // held), 1)
+  local function serve(axis, most)
+    sides[axis] = sides[axis] or side_for(group, axis, min(most, left), axis == innermost)
+    if not group.reduced[axis] or chosen.looped[axis] then left = max(left // sides[axis], 1) end
+  end
+  if #order == 1 and #reducings == 0 then sides[innermost] = left end
+  local is_stencil = #order > 2 and group.has_windows and limits == ON_GPU
+  serve(innermost, (#order == 1 or chosen.looped[innermost]) and left or limits.widest // (is_stencil and 2 or 1))
+  for _, in_loop in ipairs { true, false } do
+    for k = #order - 1, 1, -1 do
+      local axis = order[k]
+      if (chosen.looped[axis] or false) == in_loop then serve(axis, is_stencil and k > 1 and 8 or left) end
+    end
+  end
+end
+
+-- For a reduction over broadcast operands: a tile is as square as can be, so that each load serves many elements.
+local function for_repeating(group, chosen, limits, looped, units)
+  local order, sides, extents = chosen.order, chosen.sides, group.extents
+  chosen.looped, chosen.repeats = set_of(looped), true
+  local held, longest = hold_whole(group, chosen), looped[#looped]
+  local lead = extents[longest] >= 2 * limits.run and held == 1 and longest
+  for _, axis in ipairs(looped) do
+    sides[axis] = 1
+  end
+  local grid, blocks = {}, 1
+  for _, axis in ipairs(order) do
+    if not sides[axis] then
+      grid[#grid + 1], blocks, sides[axis] = axis, blocks * extents[axis], 1
+    elseif not chosen.looped[axis] then
+      lead = axis
+    end
+  end
+  if not lead then
+    lead = grid[#grid] or longest
+    for _, axis in ipairs(grid) do
+      if extents[lead] < limits.run and extents[axis] > extents[lead] then lead = axis end
+    end
+  end
+  move_to_end(order, lead)
+  if sides[lead] == 1 then sides[lead] = side_for(group, lead, limits == ON_GPU and limits.widest or limits.run, true) end
+  local left = 2 * ON_GPU.area // (held * (group.reduced[lead] and not chosen.looped[lead] and 1 or sides[lead]))
+  blocks = blocks // (group.reduced[lead] and 1 or sides[lead])
+  for turn = 1, 12 do
+    for _, axis in ipairs(grid) do
+      local grows = sides[axis] < extents[axis] and (extents[axis] <= 4 or turn > 2 and blocks >= 2 * limits.blocks * units)
+      if axis ~= lead and left > 1 and grows then
+        sides[axis], left, blocks = min(2 * sides[axis], extents[axis] <= 4 and extents[axis] or left * sides[axis]), left // 2, blocks // 2
+      end
+    end
+  end
+end
+
+---@param group gpu.Group
+---@param loads gpu.Access[]
+---@param stores gpu.Access[]
+---@return gpu.Tiles
+function tiles.choose(group, loads, stores)
+  local limits, units = limits_of(group.device)
+  local load, loaded = largest_of(group, loads)
+  local store, stored = largest_of(group, stores)
+  local guide = store and stored >= loaded and (#group.reductions == 0 or stored > loaded) and store or load or store
+  local chosen, work = { order = in_memory_order(group, guide or { strides = {} }), sides = {}, looped = {} }, 1
+  for _, axis in ipairs(group.axes) do
+    work = work * group.extents[axis]
+  end
+  if group.part_axis then chosen.sides[group.part_axis] = 1 end
+  local is_repeating = not group.part_axis and work >= 8 * max(loaded, stored, limits.least_work)
+  local looped = is_repeating and loop_for(group.extents, reducings_of(group))
+  if looped then
+    for_repeating(group, chosen, limits, looped, units)
+  else
+    for_streaming(group, chosen, limits)
+  end
+  local area = 1
+  for _, side in pairs(chosen.sides) do
+    area = area * power_covering(side)
+  end
+  if area > 4 * ELEMENTS_A_WARP then chosen.warps = min(area // ELEMENTS_A_WARP, 32) end
+  return chosen
+end
+
+return tiles

@@ -1,0 +1,129 @@
+-- Decides what becomes of a call inside a fused function. src/module/fusion/lessons.c asks once for each signature.
+local OPERATIONS = require "gpu.operations.table"
+local core = require "gpu.core"
+local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
+
+local treatments = {}
+local is_array, is_float, bytes = core.is_array, operands.is_float, core.element_bytes
+
+-- As in src/module/fusion/record.h.
+local AT_ONCE <const>, AS_NUMBER <const>, OPAQUE <const>, FUSABLE <const>, CONSTANT <const> = 0, 1, 2, 3, 4
+
+local CHEAP_POWERS = { [-2] = true, [-1] = true, [2] = true, [3] = true, [4] = true } -- a kernel multiplies them out
+local LONGEST_CAT = 64
+local TAKE_ANY_INTEGER = {}
+for name in ("__add __sub __mul __band __bor __bxor __shl __div lt le gt ge eq ne"):gmatch "%S+" do
+  TAKE_ANY_INTEGER[name] = true
+end
+
+-- Whether a store can fail, or convert otherwise than astype does.
+---@param from string
+---@param to string
+---@return boolean
+local function may_not_fit(from, to) return from ~= to and not is_float(to) end
+
+-- Whether a Lua integer among the operands may make the operation fail. It then runs at once, at its own line.
+---@param name string
+---@param ... any
+---@return boolean
+local function may_fail(name, ...)
+  local given = table.pack(...)
+  for k = 1, TAKE_ANY_INTEGER[name] and 0 or given.n do
+    local number = math.type(given[k]) == "integer" and given[k]
+    for j = 1, number and given.n or 0 do
+      local dtype = is_array(given[j]) and given[j].dtype
+      if dtype and not is_float(dtype) then
+        if number == 0 and (name == "__idiv" or name == "__mod") then return true end
+        if gpu.astype(number, dtype == "bool" and "i16" or dtype) ~= number or dtype == "u64" and number < 0 then
+          return true
+        end
+      end
+    end
+  end
+  return false
+end
+
+---@param ... any
+---@return gpu.Array? out
+local function out_of(...)
+  local options = select(-1, ...)
+  return type(options) == "table" and options.out or nil
+end
+
+-- By the rules' names. Each takes the operation's name, its result and its arguments, which have proved valid.
+---@type table<string, fun(name: string, result: gpu.Array, ...: any): integer>
+local JUDGES = {}
+
+function JUDGES.elementwise(name, result, ...)
+  if may_fail(name, ...) then return AT_ONCE end
+  return out_of(...) and not is_float(result.dtype) and OPAQUE or FUSABLE
+end
+
+function JUDGES.power(_, _, _, exponent) return CHEAP_POWERS[exponent] and CONSTANT or FUSABLE end
+
+function JUDGES.copy(name, result, _, source)
+  if name == "clone" or type(source) == "number" or type(source) == "boolean" then return FUSABLE end
+  if not is_array(source) or source.device ~= result.device then return AT_ONCE end
+  return may_not_fit(source.dtype, result.dtype) and OPAQUE or FUSABLE
+end
+
+function JUDGES.reduction(name, result, x, ...)
+  local is_odd = x.dtype == "bool" and name:find "m[ia][nx]" or name == "mean" and x.dtype:find "[iu]64"
+  return (is_odd or x.size == 0 or out_of(nil, ...) and not is_float(result.dtype)) and OPAQUE or CONSTANT
+end
+
+function JUDGES.row(_, _, ...) return out_of(...) and OPAQUE or CONSTANT end
+
+function JUDGES.take(name, _, x, indices, axis, options)
+  local along_axis = type(axis) == "number" or name == "take" and axis == nil and x.ndim == 1
+  return along_axis and is_array(indices) and indices.dtype ~= "u64" and not out_of(options) and CONSTANT or OPAQUE
+end
+
+function JUDGES.scatter(_, _, target, indices, values, options)
+  if options or not is_array(values) or may_not_fit(values.dtype, target.dtype) then return OPAQUE end
+  if target.size == 0 or values.size == 0 then return OPAQUE end
+  for _, index in ipairs(type(indices) == "table" and indices or { indices }) do
+    if not is_array(index) or index.size == 0 or not index.dtype:find "^i" then return OPAQUE end
+  end
+  return FUSABLE
+end
+
+function JUDGES.cat(_, _, list, ...)
+  for _, x in ipairs(list) do
+    if x.size == 0 then return OPAQUE end
+  end
+  return (#list > LONGEST_CAT or out_of(nil, ...)) and OPAQUE or CONSTANT
+end
+
+function JUDGES.product(_, _, a, b, options)
+  local suits = a.dtype == b.dtype and is_float(a.dtype) and bytes[a.dtype] > 1 and b.ndim == 2 and b.size > 0
+  return suits and not out_of(options) and FUSABLE or OPAQUE
+end
+
+-- Runs the operation, whose work is being dropped.
+---@param name string
+---@param operation function
+---@param ... any its arguments
+---@return integer treatment, any ... its results
+function treatments.learn(name, operation, ...)
+  local rule, x, axis, options = OPERATIONS[name].fusion or "elementwise", ...
+  if rule == "reduction" and axis == nil and options == nil then
+    return name == "mean" and not is_float(x.dtype) and AT_ONCE or AS_NUMBER
+  end
+  local results = table.pack(operation(...))
+  local result, judge = results[1], JUDGES[rule]
+  local treatment = judge and judge(name, result, ...) or OPAQUE
+  if treatment > OPAQUE and result and result.size == 0 then treatment = OPAQUE end
+  return treatment, table.unpack(results, 1, results.n)
+end
+
+---@param x gpu.Array
+---@param name string
+---@return number|boolean
+function treatments.reduce_to_number(x, name)
+  local reduced <close> = gpu[name](x, nil, { keep = true })
+  return reduced:squeeze():totable()
+end
+
+return treatments
