@@ -145,6 +145,7 @@
 ---@field copy fun(a: gpu.Array, source: any): gpu.Array # Writes an array, a table or bytes into a.
 ---@field fill fun(a: gpu.Array, value: number|boolean): gpu.Array # Sets every element.
 ---@field free fun(a: gpu.Array) # Frees the memory now; a later use is an error.
+---@field keep fun(a: gpu.Array): gpu.Array # Lets a result outlive the fused call that made it.
 --- Whether |a - b| <= atol + rtol * |b| everywhere.
 ---@field allclose fun(a: any, b: any, options?: { rtol: number?, atol: number?, equal_nan: boolean? }): boolean
 ---@field dot fun(a: gpu.Array, b: gpu.Array, options?: gpu.Out): gpu.Value # The sum of the products of two vectors.
@@ -266,6 +267,8 @@
 ---@field memory fun(id?: string): { used: integer, peak: integer, reserved: integer } # A device's memory, in bytes.
 ---@field info fun(): string # Describes the devices, the driver, NVRTC and the cache.
 ---@field stream fun(id?: string): gpu.Stream # A queue whose work may overlap that of others.
+---@field fuse fun(f: function): function # Gives f with its whole-array operations run as a few kernels.
+---@field explain fun(f: function, ...: any): gpu.ExplainedLaunch[] # Runs f fused, and lists its launches.
 ---@field capture fun(f: function): gpu.Graph # Records what f queues, without running it.
 ---@field time fun(f: function): number # The median seconds that f's work takes on the device.
 ---@field profile fun(f: function, ...: any): gpu.Profile # A printable table of f's device time, by kernel.

@@ -54,6 +54,7 @@ function Model:step(ids, positions)
   end
   return linear(gpu.rms_norm(x:slice(1, n), weights.norm, weights.epsilon), weights.head)[1]
 end
+Model.step = gpu.fuse(Model.step)
 
 -- Takes in a whole text, but for the start that the cache holds already, as it does of a chat's earlier turns.
 ---@param ids integer[]

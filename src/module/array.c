@@ -27,7 +27,8 @@ static void check_pending(lua_State *L, int index, const Array *array) {
   array_push_owner(L, index);
   const char *chunk = (lua_getiuservalue(L, -1, 1), lua_tostring(L, -1)), *dtype = dtype_name(array->view.dtype);
   const char *shape = show_list(L, array->view.rank, array->view.shape);
-  if (!owner->pending.device) fail(L, "this %s array of shape %s has been freed, or is a view of one that has", dtype, shape);
+  if (!owner->pending.device)
+    fail(L, "this %s array of shape %s has been freed, or is a view of one that has", dtype, shape);
   fail(L,
        "this %s array of shape %s was made at %s:%d in a fused function, and ended with that call: return it from the "
        "function, or mark it there with a:keep()",
@@ -301,9 +302,8 @@ static int array_compare(lua_State *L) {
 
 void array_open(lua_State *L) {
   static const luaL_Reg events[] = {
-      {"__close", array_free},        {"__len", array_length},
-      {"__tostring", array_tostring}, {"__lt", array_compare},
-      {"__le", array_compare},        {NULL, NULL},
+      {"__close", array_free}, {"__len", array_length}, {"__tostring", array_tostring},
+      {"__lt", array_compare}, {"__le", array_compare}, {NULL, NULL},
   };
   static const luaL_Reg with_methods[] = {{"__index", array_index}, {"__newindex", array_newindex}, {NULL, NULL}};
   lua_insert(L, -2);

@@ -17,7 +17,7 @@ typedef struct Array {
   Strided view;
   Buffer **buffer; // the owner's `owned`, which is NULL once it has been freed; or this view's, once that has
   Buffer *owned;
-  bool is_tile; // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
+  bool is_tile;  // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
   bool unplaced; // its address is provisional
   Pending pending;
 } Array;

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "front/front.h"
-#include "module/recipes.h"
 #include "module/fusion/fusion.h"
+#include "module/recipes.h"
 #include "runtime/environment.h"
 #include "runtime/work.h"
 
@@ -177,7 +177,8 @@ static void await_arguments(lua_State *L, Module *module, const Launch *launch) 
   const Array *arrays[MAX_ARRAYS];
   bool written[MAX_ARRAYS];
   for (int i = 0; i < launch->arguments->array_count; i++)
-    arrays[i] = array_of_view(launch->arguments->arrays[i]), written[i] = launch->program->kernel->arrays.items[i].written;
+    arrays[i] = array_of_view(launch->arguments->arrays[i]),
+    written[i] = launch->program->kernel->arrays.items[i].written;
   await_arrays(L, module, launch->arguments->array_count, arrays, written);
 }
 

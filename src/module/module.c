@@ -10,10 +10,14 @@ static const char MODULE_KEY = 0, GPU_KEY = 0; // their addresses are keys in th
 
 // Functions of `gpu` that are written in Lua and are no operations: the module, and the function's name there and here.
 static const char *const in_lua[][2] = {
-    {"gpu.arrays.sequences", "rand"}, {"gpu.arrays.sequences", "randn"},
-    {"gpu.arrays.sequences", "seed"}, {"gpu.files", "read"},
-    {"gpu.files", "write"},           {"gpu.printing.show", "show"},
-    {"gpu.tuning", "autotune"},       {"gpu.tuning.profiling", "profile"},
+    {"gpu.arrays.sequences", "rand"},
+    {"gpu.arrays.sequences", "randn"},
+    {"gpu.arrays.sequences", "seed"},
+    {"gpu.files", "read"},
+    {"gpu.files", "write"},
+    {"gpu.printing.show", "show"},
+    {"gpu.tuning", "autotune"},
+    {"gpu.tuning.profiling", "profile"},
     {"gpu.fusion.explain", "explain"},
 };
 

@@ -309,7 +309,9 @@ static int move_tobytes(lua_State *L) {
 }
 
 const luaL_Reg move_functions[] = {
-    {"copy", move_copy},       {"fill", move_fill},     {"clone", move_clone},
-    {"to", move_to},           {"astype", move_astype}, {"totable", move_totable},
-    {"tobytes", move_tobytes}, {"free", array_free}, {"keep", array_keep},    {NULL, NULL},
+    {"copy", move_copy},       {"fill", move_fill},
+    {"clone", move_clone},     {"to", move_to},
+    {"astype", move_astype},   {"totable", move_totable},
+    {"tobytes", move_tobytes}, {"free", array_free},
+    {"keep", array_keep},      {NULL, NULL},
 };

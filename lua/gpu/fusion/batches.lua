@@ -19,7 +19,9 @@ local function new_kernel(members)
     local member = members[k]
     local job, rest = gpu.bid(1) - first, { ... }
     local after = member.rank + member.count
-    if k < #members and job >= rest[after] - first then return from(k + 1, table.unpack(rest, after, select("#", ...))) end
+    if k < #members and job >= rest[after] - first then
+      return from(k + 1, table.unpack(rest, after, select("#", ...)))
+    end
     local ids, left = { 1, 1, 1 }, math.max(job, 0)
     for axis in gpu.unroll(1, member.rank - 1) do
       ids[axis], left = left % bounded(rest[axis]) + 1, left // bounded(rest[axis])
@@ -82,7 +84,8 @@ return function(launches)
     batch[#batch + 1] = launch
     local bindings = launch.program and launch.program.bindings
     if bindings then
-      batch.arrays, batch.numbers = batch.arrays + bindings.array_count, batch.numbers + #bindings - bindings.array_count + 3
+      batch.arrays, batch.numbers =
+        batch.arrays + bindings.array_count, batch.numbers + #bindings - bindings.array_count + 3
       batch.parameters = batch.parameters + bindings.parameter_count + 3
       for _, x in ipairs(launch.reads) do
         batch.read[x.buffer] = true

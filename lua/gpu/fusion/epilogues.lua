@@ -96,21 +96,38 @@ end
 -- The product or attention whose result only this load reads.
 local function sole_source(load)
   local buffer = load.buffer
-  local node = buffer.is_new and not buffer.is_wanted and #buffer.writes == 1 and #buffer.readers == 1 and buffer.writes[1]
-  return node and node.step.kind == node.kind and (node.kind == "product" or node.call.name == "attention" and node.kind == "call") and node or nil
+  local node = buffer.is_new
+    and not buffer.is_wanted
+    and #buffer.writes == 1
+    and #buffer.readers == 1
+    and buffer.writes[1]
+  return node
+      and node.step.kind == node.kind
+      and (node.kind == "product" or node.call.name == "attention" and node.kind == "call")
+      and node
+    or nil
 end
 
 -- The group becomes the product or the attention, which is delayed until then.
 ---@param steps gpu.Step[]
 ---@param index integer
 local function take_epilogue(steps, index)
-  local group, sums, sources, place = steps[index] --[[@as gpu.Group]], {}, {}, nil
+  local group, sums, sources, place =
+    steps[index], --[[@as gpu.Group]]
+    {},
+    {},
+    nil
   for _, load in ipairs(finishing.loads(group)) do
     local node, first = sole_source(load), sources[1]
     local own = node and group:place_in(load.access, node.targets[1])
     local suits = own and not first
-      or own and #sources == 1 and node.kind == "product" and first.kind == "product" and are_siblings(node, first)
-        and regions.same_list(node.targets[1].shape, first.targets[1].shape) and group.same_access(own, place)
+      or own
+        and #sources == 1
+        and node.kind == "product"
+        and first.kind == "product"
+        and are_siblings(node, first)
+        and regions.same_list(node.targets[1].shape, first.targets[1].shape)
+        and group.same_access(own, place)
     if suits and stay_unchanged(steps, node.step.index + 1, index, node.inputs) then
       sums[#sums + 1], sources[#sources + 1], place = load, node, own
     end
@@ -144,12 +161,18 @@ local function take_prologue(steps, index)
   local step = steps[index]
   local a = step.sources[1].inputs[1]
   local buffer = a.buffer
-  local node = a.shape[1] <= THIN and buffer.is_new and not buffer.is_wanted and #buffer.writes == 1 and buffer.writes[1]
+  local node = a.shape[1] <= THIN
+    and buffer.is_new
+    and not buffer.is_wanted
+    and #buffer.writes == 1
+    and buffer.writes[1]
   if not node or #buffer.readers ~= #step.sources then return end
   local earlier, whole = node.step, { offset = 0, shape = a.shape, strides = regions.row_major(a.shape) }
   if regions.size(a.shape) ~= regions.size(buffer.shape) or not regions.same(a, whole) then return end
   if node.kind == "norm" then
-    if node.inputs[1].shape[2] ~= a.shape[2] or not stay_unchanged(steps, earlier.index + 1, index, node.inputs) then return end
+    if node.inputs[1].shape[2] ~= a.shape[2] or not stay_unchanged(steps, earlier.index + 1, index, node.inputs) then
+      return
+    end
     step.a, step.norm = node.inputs[1], node
     return absorb(step, earlier)
   end
@@ -158,7 +181,9 @@ local function take_prologue(steps, index)
   local place, loads = group:place_in(group.stores[1].value.access, whole), finishing.loads(group)
   for _, load in ipairs(place and stay_unchanged(steps, earlier.index + 1, index, loads) and loads or {}) do
     local left = load.buffer.dtype == buffer.dtype and as_region(group, place, a.shape, load)
-    local prologue = left and regions.footprint(left) == regions.size(a.shape) and as_function(group, { load }, place, a.shape)
+    local prologue = left
+      and regions.footprint(left) == regions.size(a.shape)
+      and as_function(group, { load }, place, a.shape)
     if prologue then
       step.a, step.prologue = left, prologue
       return absorb(step, earlier)

@@ -57,19 +57,28 @@ local function describe(launch, otherwise)
     end
   end
   table.sort(lines)
-  return { file = file, lines = lines, operations = #launch.calls, bytes = launch.bytes, reason = launch.reason or otherwise }
+  return {
+    file = file,
+    lines = lines,
+    operations = #launch.calls,
+    bytes = launch.bytes,
+    reason = launch.reason or otherwise,
+  }
 end
 
 ---@param f function
 ---@param ... any
 ---@return gpu.ExplainedLaunch[]
 function explain.explain(f, ...)
-  if type(f) ~= "function" then error("gpu.explain takes a function of arrays, and then its arguments, not " .. core.show(f)) end
+  if type(f) ~= "function" then
+    error("gpu.explain takes a function of arrays, and then its arguments, not " .. core.show(f))
+  end
   local list, outer = setmetatable({}, Explanation), fusion.observer
   local _ <close> = setmetatable({}, { __close = function() fusion.observer = outer end })
   function fusion.observer(plan, partial)
     if outer then outer(plan, partial) end
-    local at_end = partial and "the script needs the data now, to read it or for work that is not recorded" or "the record ends here"
+    local at_end = partial and "the script needs the data now, to read it or for work that is not recorded"
+      or "the record ends here"
     for k, launch in ipairs(plan) do
       list[#list + 1] = describe(launch, k == #plan and at_end or "the next launch has another shape, or other data")
       if k == #plan then list[#list].reason = at_end end

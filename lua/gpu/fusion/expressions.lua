@@ -72,7 +72,8 @@ local functions = remembering(MOST_FUNCTIONS)
 ---@param text string
 ---@return function
 function expressions.compile(text)
-  return functions:get(text) or functions:put(text, core.load("local gpu, helpers = ...\nreturn function" .. text, gpu, helpers))
+  return functions:get(text)
+    or functions:put(text, core.load("local gpu, helpers = ...\nreturn function" .. text, gpu, helpers))
 end
 
 -- An elementwise function for a group that has only nodes of the kind "map". It takes the tiles of `first`, and then
@@ -103,7 +104,8 @@ function expressions.elementwise(group, first)
   for k, store in ipairs(group.stores) do
     results[k] = name_of(store.value)
   end
-  return expressions.compile(("%s\nreturn %s\nend"):format(table.concat(lines, "\n"), table.concat(results, ", "))), inputs
+  return expressions.compile(("%s\nreturn %s\nend"):format(table.concat(lines, "\n"), table.concat(results, ", "))),
+    inputs
 end
 
 return expressions

@@ -63,7 +63,9 @@ local function has(list, item)
 end
 
 local function can_merge(group, accesses, outer, inner)
-  if outer == group.part_axis or inner == group.part_axis or group.reduced[outer] ~= group.reduced[inner] then return false end
+  if outer == group.part_axis or inner == group.part_axis or group.reduced[outer] ~= group.reduced[inner] then
+    return false
+  end
   for _, parent in pairs(group.parents) do
     if parent == outer or parent == inner then return false end
   end
@@ -127,7 +129,12 @@ function finishing.stage_stores(group, loads, new_scratch)
       for k, axis in ipairs(axes) do
         to.shape[k], to.strides[k] = group.extents[axis], value.access.strides[axis]
       end
-      local from = { buffer = new_scratch(value.buffer, to.shape), offset = 0, shape = to.shape, strides = regions.row_major(to.shape) }
+      local from = {
+        buffer = new_scratch(value.buffer, to.shape),
+        offset = 0,
+        shape = to.shape,
+        strides = regions.row_major(to.shape),
+      }
       store.buffer, store.access, store.load = from.buffer, { offset = 0, strides = {} }, nil
       for k, axis in ipairs(axes) do
         store.access.strides[axis] = from.strides[k]

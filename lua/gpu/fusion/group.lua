@@ -202,7 +202,8 @@ function Group:covers_grid(access)
   return true
 end
 
--- How many times the group would compute the value. One that is broadcast is computed again for each tile.
+-- How many times the group would compute the value. One that is broadcast is computed again for each tile, and tiles
+-- are long along the last axis.
 ---@param access gpu.Access
 ---@return number
 function Group:evaluations(access)
@@ -215,7 +216,8 @@ function Group:evaluations(access)
   end
   for _, axis in ipairs(self.axes) do
     local extent = axis == self.part_axis and 1 or self.extents[axis]
-    count = count * (moves[axis] and extent or self.reduced[axis] and 1 or math.max(extent / 8, 1))
+    local side = self.reduced[axis] and extent or axis == self.axes[#self.axes] and 512 or 8
+    count = count * (moves[axis] and extent or math.max(extent / side, 1))
   end
   return count
 end

@@ -54,7 +54,8 @@ function LAUNCHERS.nothing() end
 local function add_call(plan, step, call, reads, writes)
   local name, position = call.name, call.position
   local operation = name:find "^__" and operations[name] or gpu[name]
-  local first, second = call.results[1] and call.results[1].buffer.number, call.results[2] and call.results[2].buffer.number
+  local first, second =
+    call.results[1] and call.results[1].buffer.number, call.results[2] and call.results[2].buffer.number
   local function run(arrays)
     local a, b = operation(core.arguments(arrays, position))
     if first then arrays[first] = a end
@@ -73,7 +74,11 @@ LAUNCHERS.norm = LAUNCHERS.call
 
 local function add_copy(plan, step, to, from, reason)
   local packed = pack { to, from }
-  add(plan, step, { reads = { from }, writes = { to }, reason = reason, run = function(arrays) gpu.copy(bind(arrays, packed)) end })
+  add(
+    plan,
+    step,
+    { reads = { from }, writes = { to }, reason = reason, run = function(arrays) gpu.copy(bind(arrays, packed)) end }
+  )
 end
 
 -- ---- Groups
@@ -83,7 +88,8 @@ local kernels = setmetatable({}, { __mode = "k" })
 ---@param f function of the block ids and the arguments
 ---@return gpu.Kernel
 local function kernel_of(f)
-  kernels[f] = kernels[f] or gpu.kernel(function(...) f(gpu.bid(1), gpu.bid(2), gpu.bid(3), ...) end, { name = "fused" })
+  kernels[f] = kernels[f]
+    or gpu.kernel(function(...) f(gpu.bid(1), gpu.bid(2), gpu.bid(3), ...) end, { name = "fused" })
   return kernels[f]
 end
 
@@ -95,7 +101,8 @@ local function sole_call(group)
     count, seen[node] = count + (seen[node] and 0 or 1), true
   end
   local target = call.results[1] or call.targets[1]
-  return count == call.node_count and #group.stores == 1 and group.stores[1].region.buffer == target.buffer and call or nil
+  return count == call.node_count and #group.stores == 1 and group.stores[1].region.buffer == target.buffer and call
+    or nil
 end
 
 local function region_over(group, buffer, access, order)
@@ -139,7 +146,12 @@ local function repack(group, plan, loads, chosen, work)
     local from = region_over(group, load.buffer, load.access, axes)
     local is_scattered = stride > (group.device == "cpu" and 1 or 4) and not load.window and group:is_plain(load.access)
     if is_scattered and work >= 64 * regions.size(from.shape) then
-      local to = { buffer = plan.new_scratch(load.buffer, from.shape), offset = 0, shape = from.shape, strides = regions.row_major(from.shape) }
+      local to = {
+        buffer = plan.new_scratch(load.buffer, from.shape),
+        offset = 0,
+        shape = from.shape,
+        strides = regions.row_major(from.shape),
+      }
       add_copy(plan, group, to, from, "it lays an operand out for the next kernel")
       load.buffer, load.access = to.buffer, { offset = 0, strides = {} }
       for k, axis in ipairs(axes) do
@@ -178,7 +190,8 @@ function LAUNCHERS.group(group, plan)
   finishing.merge_axes(group, loads)
   local copies = finishing.stage_stores(group, loads, plan.new_scratch)
   finishing.find_windows(group, loads, plan.guards)
-  local launch = { reads = {}, writes = {}, reason = copies[1] and "it writes over what other blocks read, and so goes by a copy" }
+  local launch =
+    { reads = {}, writes = {}, reason = copies[1] and "it writes over what other blocks read, and so goes by a copy" }
   if #group.axes > 1 and work >= (LARGE[group.device] or LARGE.gpu) and is_elementwise(group) then
     launch.run = run_as_elementwise(group)
   else
@@ -226,7 +239,12 @@ function LAUNCHERS.product(step, plan)
     bs[k] = node.inputs[2]
     if not epilogue then outs[k] = node.targets[1] end
   end
-  local lists = { { step.a or first.inputs[1], norm and norm.inputs[2] }, bs, narrowed(epilogue and epilogue.operands or {}), narrowed(prologue and prologue.operands or {}) }
+  local lists = {
+    { step.a or first.inputs[1], norm and norm.inputs[2] },
+    bs,
+    narrowed(epilogue and epilogue.operands or {}),
+    narrowed(prologue and prologue.operands or {}),
+  }
   local reads, packed = {}, {}
   for k, list in ipairs(lists) do
     packed[k] = pack(list)
@@ -256,9 +274,21 @@ function LAUNCHERS.attention(step, plan)
   local position, f, operands, outs = node.call.position, epilogue.f, pack(epilogue.operands), pack(epilogue.outs)
   local function run(arrays)
     local q, k, v, options = core.arguments(arrays, position)
-    attend { q = q, k = k, v = v, options = options, epilogue = f, operands = { bind(arrays, operands) }, outs = { bind(arrays, outs) } }
+    attend {
+      q = q,
+      k = k,
+      v = v,
+      options = options,
+      epilogue = f,
+      operands = { bind(arrays, operands) },
+      outs = { bind(arrays, outs) },
+    }
   end
-  add(plan, step, { reads = only_regions(epilogue.operands, only_regions(node.inputs)), writes = epilogue.outs, run = run })
+  add(
+    plan,
+    step,
+    { reads = only_regions(epilogue.operands, only_regions(node.inputs)), writes = epilogue.outs, run = run }
+  )
 end
 
 ---@param step gpu.Step

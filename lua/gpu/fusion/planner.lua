@@ -45,7 +45,9 @@ local function note(list, step, region, value)
   if #buffer.writes == 0 then return end
   local uses = buffer[list]
   uses[#uses + 1] = { step = step, region = region, value = value }
-  if #uses > MOST_USES and changes(buffer) then buffer.fence = math.min(buffer.fence, table.remove(uses, 1).step.time) end
+  if #uses > MOST_USES and changes(buffer) then
+    buffer.fence = math.min(buffer.fence, table.remove(uses, 1).step.time)
+  end
 end
 
 local function note_load(value) note("readers", value.group, value.region, value) end
@@ -116,7 +118,10 @@ end
 local function pays_to_repeat(node, readers)
   local buffer, first = node.targets[1].buffer, readers[1].value --[[@as gpu.Value]]
   if node.kind == "reduce" or node.kind == "row" then return #readers == 1 end
-  if #readers == 1 and first.group:evaluations(first.access) <= node.size then return true end
+  -- If the reduction joins too, the tile will span the axes along which its results are broadcast.
+  if #readers == 1 and (node.follows_reduction or first.group:evaluations(first.access) <= node.size) then
+    return true
+  end
   if node.work > MOST_REPEATED_WORK then return false end
   local costs, seen = buffer.device == "cpu" and ON_CPU or ON_GPU, {}
   local evaluated, fetched, stored = 0, 0, node.size
@@ -140,14 +145,18 @@ local function inline(node)
   local readers, found, added = buffer.readers, {}, {}
   if not pays_to_repeat(node, readers) then return false, "its result is read so often that it is better stored" end
   for k, use in ipairs(readers) do
-    local group, reason = use.step --[[@as gpu.Group]], nil
+    local group, reason =
+      use.step, --[[@as gpu.Group]]
+      nil
     local axis_count = #group.axes
     found[k], reason = find_joining(node, group, use.value.access)
     if not found[k] then return false, reason end
     -- A split axis has outdated the joinings so far.
     if #group.axes ~= axis_count and added[group] then return inline(node) end
     added[group] = (added[group] or 0) + #node.inputs - 1
-    if group.array_count + added[group] >= MOST_ARRAYS then return false, "the next kernel is as large as one may be" end
+    if group.array_count + added[group] >= MOST_ARRAYS then
+      return false, "the next kernel is as large as one may be"
+    end
   end
   for k, use in ipairs(readers) do
     joinings.apply(use.value, node, found[k], note_load)
@@ -181,11 +190,15 @@ local function join_reader(node)
   end
   if not first then return false end
   if not first.value then return false, "its result is read by an operation that runs by itself" end
-  local group, value = first.step --[[@as gpu.Group]], first.value --[[@as gpu.Value]]
+  local group, value =
+    first.step, --[[@as gpu.Group]]
+    first.value --[[@as gpu.Value]]
   local place = node.kind ~= "scatter" and group:place_in(value.access, target)
   if not (place and group:covers_grid(place)) then return false, "the next kernel does not read each result once" end
   local can_write, is_overwritten = can_write_at(target, group, value, value.access)
-  if not can_write then return false, "the next kernel reads its result in several ways, or something else does first" end
+  if not can_write then
+    return false, "the next kernel reads its result in several ways, or something else does first"
+  end
   local joining, reason = find_joining(node, group, place)
   if joining then store(node, value, joining, is_overwritten) end
   return joining ~= nil, reason

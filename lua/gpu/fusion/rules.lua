@@ -146,7 +146,11 @@ local function fold(lowering, op, x, reduced, target)
   for k, shift in ipairs(shifts) do
     slices[k] = view(x, shape, x.strides, shift)
   end
-  add(lowering, { kind = "map", op = op, folds = true, shape = shape, inputs = slices }, view(target, shape, row_major(shape)))
+  add(
+    lowering,
+    { kind = "map", op = op, folds = true, shape = shape, inputs = slices },
+    view(target, shape, row_major(shape))
+  )
 end
 
 -- Where the results are too few to occupy the device, each part of the reduced axes gets one of its own first.
@@ -159,14 +163,16 @@ local function reduce_in_parts(lowering, node, parts, target)
   local partial = { kind = "reduce", op = op, shape = shape, reduced = reduced, is_partial = true }
   partial.inputs = { view(x, shape, { 0, table.unpack(x.strides) }) }
   node.inputs = { add(lowering, partial, scratch(lowering, x, kept, tiles.working_dtype(op, x.buffer.dtype))) }
-  node.shape, node.reduced = kept, { true }
+  node.shape, node.reduced, node.combines_parts = kept, { true }, true
   add(lowering, node, target)
 end
 
 function RULES.reduction(lowering, call, x, axes)
   local op, reduced, length, rank = call.name, {}, 1, #x.shape
   if type(axes) == "table" and axes[1] == nil then axes = next(axes) == nil and call.arguments[3] and {} or nil end
-  for _, axis in ipairs(type(axes) == "table" and axes or axes and { axes } or { table.unpack({ 1, 2, 3, 4, 5, 6, 7, 8 }, 1, rank) }) do
+  for _, axis in
+    ipairs(type(axes) == "table" and axes or axes and { axes } or { table.unpack({ 1, 2, 3, 4, 5, 6, 7, 8 }, 1, rank) })
+  do
     axis = axis_of(axis, rank)
     reduced[axis], length = x.shape[axis] > 1 or nil, length * x.shape[axis]
   end
@@ -199,7 +205,9 @@ function RULES.row(lowering, call, x, ...)
   if matrix and x.buffer.dtype == target.buffer.dtype then
     return add(lowering, { kind = "norm", inputs = { matrix, weight }, eps = eps }, target)
   end
-  if shape[#shape] == 1 or not tiles.holds_row(shape[#shape], x.buffer.device) then return RULES.call(lowering, call) end
+  if shape[#shape] == 1 or not tiles.holds_row(shape[#shape], x.buffer.device) then
+    return RULES.call(lowering, call)
+  end
   local dtype = x.buffer.dtype == "f64" and "f64" or "f32"
   local function next_target(is_last) return is_last and target or scratch(lowering, x, shape, dtype) end
   local node = { kind = "row", op = op, shape = shape, inputs = { x, op ~= "softmax" and eps or nil } }

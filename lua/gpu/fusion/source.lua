@@ -89,7 +89,9 @@ end
 function Source:inside(axes)
   local tests = {}
   for _, axis in ipairs(self.tiles.order) do
-    if axes[axis] and axis ~= self.group.part_axis then tests[#tests + 1] = self:along(axis, "up_to", self:extent(axis)) end
+    if axes[axis] and axis ~= self.group.part_axis then
+      tests[#tests + 1] = self:along(axis, "up_to", self:extent(axis))
+    end
   end
   return #tests > 0 and "(" .. concat(tests, " & ") .. ")" or "true"
 end
@@ -126,7 +128,11 @@ function Source:facts_of(value)
     if type(operand) == "table" and operand.group then depend_on(operand) end
   end
   for axis in pairs(not node and value.access.strides or {}) do
-    if group.pickers[axis] then depend_on(group.pickers[axis]) else moves[group.parents[axis] or axis] = true end
+    if group.pickers[axis] then
+      depend_on(group.pickers[axis])
+    else
+      moves[group.parents[axis] or axis] = true
+    end
   end
   for _, axis in ipairs(node and node.kind ~= "take" and value.axes or {}) do
     moves[group.parents[axis] or axis] = node.kind ~= "reduce" or nil
@@ -175,7 +181,8 @@ function Source:gather(value)
       or group.parents[axis] and self:along(group.parents[axis], "positions") .. " - " .. self:start(axis)
       or self:along(axis, "positions")
   end
-  local view = self:bind({ buffer = value.buffer, offset = value.access.offset, shape = shape, strides = strides }, value)
+  local view =
+    self:bind({ buffer = value.buffer, offset = value.access.offset, shape = shape, strides = strides }, value)
   return ("%s:gather({ %s }, { pad = 0 })"):format(view, concat(indices, ", "))
 end
 
@@ -208,9 +215,14 @@ function Source:store(store)
     local indices, all = {}, set_of(self.group.axes)
     for k = 2, #value.operands do
       local length = self:bind(store.region.shape[k - 1])
-      indices[k - 1] = ('helpers.checked("scatter", %s, %s, %s)'):format(self:value(value.operands[k]), self:inside(all), length)
+      indices[k - 1] = ('helpers.checked("scatter", %s, %s, %s)'):format(
+        self:value(value.operands[k]),
+        self:inside(all),
+        length
+      )
     end
-    local tile, mask = self:value(value.operands[1]), ("gpu.broadcast(%s, %s)"):format(self:inside(all), self:shape(all))
+    local tile, mask =
+      self:value(value.operands[1]), ("gpu.broadcast(%s, %s)"):format(self:inside(all), self:shape(all))
     local form = '%s:scatter({ %s }, %s, { mask = %s, outside = "drop" })'
     return form:format(self:bind(store.region), concat(indices, ", "), tile, mask)
   end
@@ -237,7 +249,9 @@ end
 function Source:finish(value, tile)
   local node, rank = value.node, #self.tiles.order
   -- A tile that came of numbers alone has no axes yet.
-  if not next(self:facts_of(value.operands[1]).moves) then tile = ("gpu.broadcast(%s, %s)"):format(tile, self:shape(set_of(value.axes))) end
+  if not next(self:facts_of(value.operands[1]).moves) then
+    tile = ("gpu.broadcast(%s, %s)"):format(tile, self:shape(set_of(value.axes)))
+  end
   local text = ("%s:%s(%s)"):format(tile, node.op == "mean" and "sum" or node.op, self:axis_list(value.axes))
   if node.op == "mean" then text = text .. " / " .. self:bind(node.count) end
   return rank > 0 and cast(text, value.buffer.dtype)
@@ -261,7 +275,11 @@ function WRITERS.row(self, value)
   local axes, count = set_of(value.axes), value.node.shape[#value.node.shape]
   local tile = cast(self:value(x), x.buffer.dtype == "f64" and "f64" or "f32")
   local all = setmetatable(axes, { __index = self:facts_of(x).moves })
-  local arguments = { ("gpu.broadcast(%s, %s)"):format(tile, self:shape(all)), self:inside(set_of(value.axes)), self:axis_list(value.axes) }
+  local arguments = {
+    ("gpu.broadcast(%s, %s)"):format(tile, self:shape(all)),
+    self:inside(set_of(value.axes)),
+    self:axis_list(value.axes),
+  }
   if eps then table.move({ self:bind(count), self:bind(eps) }, 1, 2, 4, arguments) end
   return cast(("helpers.%s(%s)"):format(value.node.op, concat(arguments, ", ")), value.buffer.dtype)
 end
@@ -269,7 +287,11 @@ end
 function WRITERS.take(self, value)
   local index = value.operands[1]
   local facts = self:facts_of(index)
-  local check = ('helpers.checked("take", %s, %s, %s)'):format(self:value(index), self:inside(facts.moves), self:extent(value.axes[1]))
+  local check = ('helpers.checked("take", %s, %s, %s)'):format(
+    self:value(index),
+    self:inside(facts.moves),
+    self:extent(value.axes[1])
+  )
   define(facts.is_looped and self.loop or self.body, check, check)
   return self:value(value.operands[2])
 end
@@ -354,7 +376,10 @@ function Source:write_pass(pass, stores)
     range = ("(%s - 1) * %s + 1, math.min(%s * %s, %s)"):format(part, each, part, each, self.bound.steps)
   end
   local form = "for step = %s do\nlocal w = {}\n%s\n%s\n%s\nend"
-  table.insert(self.body.lines, form:format(range, concat(head, "\n"), concat(self.loop.lines, "\n"), concat(statements, "\n")))
+  table.insert(
+    self.body.lines,
+    form:format(range, concat(head, "\n"), concat(self.loop.lines, "\n"), concat(statements, "\n"))
+  )
   self.loop = nil
   for _, ending in ipairs(endings) do
     ending()

@@ -74,6 +74,10 @@ local function estimate(node)
       work = work + (producer and producer.work or LOAD_WORK)
       traffic = traffic + share * (producer and producer.traffic or core.element_bytes[x.buffer.dtype])
       if share >= 1 / 4 and root_of(x.buffer) ~= root_of(family) then root_of(family).parent = root_of(x.buffer) end
+      local writer = share == 1 and x.buffer.is_new and x.buffer.writes[1]
+      node.follows_reduction = node.follows_reduction
+        or writer
+          and (writer.kind == "reduce" and not writer.combines_parts or producer and producer.follows_reduction)
       local deadline = deadline_of(node, x)
       if deadline and not (node.deadline and node.deadline.index < deadline.index) then node.deadline = deadline end
       previous = x
@@ -82,8 +86,8 @@ local function estimate(node)
   node.work, node.traffic = math.min(work, 1e6), math.min(traffic, 1e6)
 end
 
--- Gives each node `index`, `size`, `work` and `traffic` in bytes for an element, `deadline`, `family` and `is_held`; and
--- each buffer its `writes`.
+-- Gives each node `index`, `size`, `work` and `traffic` in bytes for an element, `deadline`, `family`, `is_held` and
+-- `follows_reduction`; and each buffer its `writes`.
 ---@param buffers gpu.Buffer[]
 ---@param nodes gpu.Node[]
 return function(buffers, nodes)

@@ -68,7 +68,10 @@ function tiles.parts(x, reduced, length)
   end
   local across = (reduced[nearest] or not nearest) and 1 or min(x.shape[nearest], limits.widest)
   local blocks, work = cdiv(size // length, across), length * across
-  local wanted = max(blocks < limits.blocks * units // 2 and limits.blocks * units // blocks or 1, work // (MOST_STEPS * limits.area))
+  local wanted = max(
+    blocks < limits.blocks * units // 2 and limits.blocks * units // blocks or 1,
+    work // (MOST_STEPS * limits.area)
+  )
   local parts = min(wanted, work // limits.least_work, MOST_PARTS)
   return parts > 2 and parts or 1
 end
@@ -229,7 +232,8 @@ local function for_streaming(group, chosen, limits)
     chosen.looped = set_of(loop_for(group.extents, reducings))
   end
   local held = hold_whole(group, chosen)
-  local left = max(limits.area * (#reducings > 0 and limits == ON_GPU and 2 or 1) // held, min(run, limits.whole // held), 1)
+  local left =
+    max(limits.area * (#reducings > 0 and limits == ON_GPU and 2 or 1) // held, min(run, limits.whole // held), 1)
   local function serve(axis, most)
     sides[axis] = sides[axis] or side_for(group, axis, min(most, left), axis == innermost)
     if not group.reduced[axis] or chosen.looped[axis] then left = max(left // sides[axis], 1) end
@@ -269,14 +273,18 @@ local function for_repeating(group, chosen, limits, looped, units)
     end
   end
   move_to_end(order, lead)
-  if sides[lead] == 1 then sides[lead] = side_for(group, lead, limits == ON_GPU and limits.widest or limits.run, true) end
+  if sides[lead] == 1 then
+    sides[lead] = side_for(group, lead, limits == ON_GPU and limits.widest or limits.run, true)
+  end
   local left = 2 * ON_GPU.area // (held * (group.reduced[lead] and not chosen.looped[lead] and 1 or sides[lead]))
   blocks = blocks // (group.reduced[lead] and 1 or sides[lead])
   for turn = 1, 12 do
     for _, axis in ipairs(grid) do
-      local grows = sides[axis] < extents[axis] and (extents[axis] <= 4 or turn > 2 and blocks >= 2 * limits.blocks * units)
+      local grows = sides[axis] < extents[axis]
+        and (extents[axis] <= 4 or turn > 2 and blocks >= 2 * limits.blocks * units)
       if axis ~= lead and left > 1 and grows then
-        sides[axis], left, blocks = min(2 * sides[axis], extents[axis] <= 4 and extents[axis] or left * sides[axis]), left // 2, blocks // 2
+        sides[axis], left, blocks =
+          min(2 * sides[axis], extents[axis] <= 4 and extents[axis] or left * sides[axis]), left // 2, blocks // 2
       end
     end
   end

@@ -143,7 +143,12 @@ function tuning.autotune(list, f, options)
     local device = words.device or gpu.device().id
     local case = device .. " " .. table.concat(words, " ")
     if chosen[case] ~= nil then return f(chosen[case], ...) end
-    return core.unrecorded(choose_and_run, { given = given, arguments = table.pack(...), device = device }, case, chosen)
+    return core.unrecorded(
+      choose_and_run,
+      { given = given, arguments = table.pack(...), device = device },
+      case,
+      chosen
+    )
   end
 end
 

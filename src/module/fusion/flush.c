@@ -5,9 +5,9 @@
 
 #include "module/fusion/record.h"
 
-#define EACH_ARRAY(record, call, operand)                                                                              \
-  for (Operand *operand = (record)->operands.items + (call)->first;                                                    \
-       operand < (record)->operands.items + (call)->end; operand++)                                                    \
+#define EACH_ARRAY(record, call, operand) \
+  for (Operand *operand = (record)->operands.items + (call)->first; operand < (record)->operands.items + (call)->end; \
+       operand++) \
     if (operand->kind == OPERAND_ARRAY)
 
 static Slot *slot_of(const Record *record, const Operand *operand) { return &record->slots.items[operand->slot]; }

@@ -6,16 +6,16 @@
 enum { LONGEST_TEXT = 23, MOST_OPERANDS = 256, MOST_RESULTS = 2 };
 
 // Grows by realloc, since a record is reused for as long as the Lua state lives.
-#define LIST(type)                                                                                                     \
-  struct {                                                                                                             \
-    type *items;                                                                                                       \
-    int count, capacity;                                                                                               \
+#define LIST(type) \
+  struct { \
+    type *items; \
+    int count, capacity; \
   }
 void *list_grown(lua_State *L, void *items, int *capacity, int needed, size_t item_bytes);
-#define RESERVE(L, list, more)                                                                                         \
-  ((list).count + (more) <= (list).capacity                                                                            \
-       ? (void)0                                                                                                       \
-       : (void)((list).items =                                                                                         \
+#define RESERVE(L, list, more) \
+  ((list).count + (more) <= (list).capacity \
+       ? (void)0 \
+       : (void)((list).items = \
                     list_grown(L, (list).items, &(list).capacity, (list).count + (more), sizeof *(list).items)))
 
 // What becomes of a call. lua/gpu/fusion/treatments.lua decides, and names them in this order.

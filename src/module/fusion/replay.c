@@ -252,6 +252,7 @@ static int core_load(lua_State *L) {
 }
 
 const luaL_Reg replay_functions[] = {
-    {"recorded", core_recorded}, {"spans", core_spans}, {"line", core_line},             {"arguments", core_arguments},
-    {"bind", core_bind},         {"load", core_load},   {"unrecorded", core_unrecorded}, {NULL, NULL},
+    {"recorded", core_recorded},     {"spans", core_spans}, {"line", core_line},
+    {"arguments", core_arguments},   {"bind", core_bind},   {"load", core_load},
+    {"unrecorded", core_unrecorded}, {NULL, NULL},
 };
