@@ -38,7 +38,7 @@ local function parse(page)
   return any and table.concat(script, "\n"), outputs
 end
 
-local function plain(text) return (text:gsub("[%w._-]+:%d+:", "PLACE"):gsub("cuda:0", "cpu"):gsub("%s+", " ")) end
+local function plain(text) return (text:gsub("[%w._-]+%.%a+:%d+", "PLACE"):gsub("cuda:0", "cpu"):gsub("%s+", " ")) end
 
 describe("the snippets of", function()
   local path = shell.scratch()

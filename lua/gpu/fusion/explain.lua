@@ -61,7 +61,7 @@ local function describe(launch, otherwise)
     file = file,
     lines = lines,
     operations = #launch.calls,
-    bytes = launch.bytes,
+    bytes = launch.bytes or select(3, core.line(launch.calls[1])),
     reason = launch.reason or otherwise,
   }
 end
@@ -80,7 +80,7 @@ function explain.explain(f, ...)
     local at_end = partial and "the script needs the data now, to read it or for work that is not recorded"
       or "the record ends here"
     for k, launch in ipairs(plan) do
-      list[#list + 1] = describe(launch, k == #plan and at_end or "the next launch has another shape, or other data")
+      list[#list + 1] = describe(launch, "the next launch has another shape, or other data")
       if k == #plan then list[#list].reason = at_end end
     end
   end

@@ -15,7 +15,7 @@ local survey = require "gpu.fusion.survey"
 ---@field frees integer[]? those whose last use it is
 ---@field calls integer[] in order
 ---@field blamed integer the call to name if it fails
----@field bytes integer
+---@field bytes integer? unless they are those of its one call
 ---@field reason string?
 
 ---@class gpu.Plan
@@ -41,7 +41,7 @@ local function summary_of(launch)
       bytes = bytes + (x.shape and regions.footprint(x) * core.element_bytes[x.buffer.dtype] or 0)
     end
   end
-  return { run = launch.run, calls = calls, blamed = blamed or calls[#calls], bytes = bytes, reason = launch.reason }
+  return { run = launch.run, calls = calls, blamed = blamed or calls[#calls], bytes = not launch.makes_results and bytes or nil, reason = launch.reason }
 end
 
 local function append(launch, field, item)

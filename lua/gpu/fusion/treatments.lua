@@ -86,7 +86,7 @@ function JUDGES.scatter(_, _, target, indices, values, options)
   for _, index in ipairs(type(indices) == "table" and indices or { indices }) do
     if not is_array(index) or index.size == 0 or not index.dtype:find "^i" then return OPAQUE end
   end
-  return FUSABLE
+  return CONSTANT
 end
 
 function JUDGES.cat(_, _, list, ...)

@@ -24,7 +24,7 @@ typedef enum Treatment {
   TREAT_AS_NUMBER, // a reduction to a Lua value: it is recorded as one to an array, which is then read
   TREAT_OPAQUE,    // the planner knows only which memory it uses
   TREAT_FUSABLE,   // the planner sees its arguments, but not the values of its numbers
-  TREAT_CONSTANT,  // it sees those too
+  TREAT_CONSTANT,  // it sees those too, as it must the keys of a list
 } Treatment;
 
 typedef enum OperandKind {

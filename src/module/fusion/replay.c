@@ -173,13 +173,24 @@ static int core_spans(lua_State *L) {
   return 1;
 }
 
-// core.line(position): the chunk and the line of that call.
+static lua_Integer bytes_of(const Operand *operand) {
+  lua_Integer bytes = operand->kind == OPERAND_ARRAY ? dtype_bytes(operand->view.dtype) : 0;
+  for (int axis = 0; bytes && axis < operand->view.rank; axis++)
+    if (operand->view.strides[axis]) bytes *= operand->view.shape[axis];
+  return bytes;
+}
+
+// core.line(position): the chunk and the line of that call, and the bytes of its arrays.
 static int core_line(lua_State *L) {
   const Record *record = running_record(L);
   push_table(L, &record->tables.chunks);
   lua_rawgeti(L, -1, index_at(record, lua_tointeger(L, 1)) + 1);
-  lua_pushinteger(L, call_at(record, lua_tointeger(L, 1))->line);
-  return 2;
+  const Call *call = call_at(record, lua_tointeger(L, 1));
+  lua_Integer bytes = 0;
+  for (int i = call->first; i < call->end; i++) bytes += bytes_of(&record->operands.items[i]);
+  lua_pushinteger(L, call->line);
+  lua_pushinteger(L, bytes);
+  return 3;
 }
 
 // ---- For plans. The first argument is a table with an array at the anchor of each buffer that has memory.
