@@ -198,7 +198,7 @@ static void store(lua_State *L, Record *record, Slot *slot, const Array *memory)
   if (owner && owner->pending.device) {
     array_give_memory(L, -1, buffer_hold(slot->buffer), shift);
     lua_pushboolean(L, true);
-    if (!slot->kept) lua_rawset(L, -5);
+    if (!slot->kept) lua_rawset(L, -4);
   }
 }
 
