@@ -143,15 +143,9 @@ local function read(folder, dtype)
   local config = check_config(gpu.read(folder .. "/config.json"), folder .. "/config.json")
   local path = folder .. "/model.safetensors"
   local index = path .. ".index.json"
-  if exists(path) or not exists(index) then return assemble(config, gpu.read(path, { dtype = dtype }), path) end
-
-  local places, shards, tensors = gpu.read(index).weight_map, {}, {}
-  if type(places) ~= "table" then fail("%s has no weight_map", index) end
-  for name, file in pairs(places) do
-    shards[file] = shards[file] or gpu.read(("%s/%s"):format(folder, file), { dtype = dtype })
-    tensors[name] = shards[file][name] or fail("%s/%s has no tensor %s", folder, file, name)
-  end
-  return assemble(config, tensors, index)
+  if not exists(path) and exists(index) then path = index end
+  local tensors = gpu.read(path, { dtype = dtype })
+  return assemble(config, tensors, path)
 end
 
 return { read = read, check_config = check_config, assemble = assemble }

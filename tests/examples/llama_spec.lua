@@ -306,7 +306,7 @@ describe("Llama's", function()
       { "config.json", "has no use for: model.layers.1.", 'layers":2', 'layers":1' },
       { "config.json", "q_proj.weight is 32 x 24, but config.json makes it 24 x 24", "head_dim", "other" },
       { INDEX, "has no weight_map", "weight_map", "map" },
-      { INDEX, "part1.safetensors has no tensor model.layers.", "part2", "part1" },
+      { INDEX, "shard 'part1.safetensors': it has no tensor 'model.layers.", "part2", "part1" },
       { "tokenizer.json", "the text has token 320, and this model knows only 320", '"id":0', '"id":320' },
     } do
       local file = path(case[1])

@@ -1,4 +1,5 @@
 local gpu = require "gpu"
+local refuses = require "files.refuses"
 local shell = require "cli.shell"
 
 local CPU = { device = "cpu" }
@@ -16,18 +17,6 @@ local function crc32(bytes)
     end
   end
   return crc ~ 0xffffffff
-end
-
--- The error must give the caller's line, the file and the cause.
-local function refuses(verb, cause, file, ...)
-  local line
-  local ok, message = pcall(function(...)
-    line = debug.getinfo(1, "l").currentline + 1
-    gpu[verb](file, ...)
-  end, ...)
-  assert.is_false(ok, cause)
-  assert.matches(("errors_spec.lua:%d: cannot %s '%s': "):format(line, verb, file), message, 1, true)
-  assert.matches(cause, message, 1, true)
 end
 
 describe("gpu.read", function()
@@ -73,7 +62,7 @@ describe("gpu.read", function()
   end)
 
   it("checks its arguments", function()
-    refuses("read", "unknown option 'type': the options are device and dtype", path "a.npy", { type = "f32" })
+    refuses("read", "unknown option 'type': the options are device, dtype and format", path "a.npy", { type = "f32" })
     refuses("read", "options must be a table", path "a.npy", "f32")
     refuses("read", "float", path "a.npy", { dtype = "float" })
     assert.error_matches(function() gpu.read(nil) end, "takes a file's name first, not a nil")
@@ -167,7 +156,7 @@ describe("gpu.read", function()
     refuses_bytes("too many values: the limit is 8388608", "[" .. ("1,"):rep(1 << 23) .. "1]")
     local metadata = { note = '"' .. ("[{,"):rep(1 << 19) }
     gpu.write(path "noted.safetensors", {}, { metadata = metadata })
-    assert.same({}, gpu.read(path "noted.safetensors", CPU))
+    assert.same({ {}, metadata }, { gpu.read(path "noted.safetensors", CPU) })
   end)
 end)
 

@@ -13,10 +13,13 @@ local gpu = require "gpu"
 
 ---@class gpu.files.Format
 ---@field options table<string, true> those of `write`
----@field read fun(input: gpu.files.Input, device: string, dtype: string?): any
+---@field read fun(input: gpu.files.Input, device: string, dtype: string?, options: table, path: string): any, table?
 ---@field write fun(output: gpu.files.Output, value: any, options: table)
 
 local common = {}
+
+common.LFS_POINTER = "^version %a+://git%-lfs"
+common.LFS_CURE = "it is a Git LFS pointer: fetch the file itself with 'git lfs pull'"
 
 ---@param format string
 ---@return any never so that it can end an `or`
@@ -34,6 +37,42 @@ function common.excerpt(text)
   local unsafe = utf8.len(text) and "%c" or "[%c\128-\255]"
   local shown = text:sub(1, 200):gsub(unsafe, function(c) return ("\\x%02x"):format(c:byte()) end)
   return #text > 200 and shown .. "..." or shown
+end
+
+-- Calls `work`, and says in which part of the file it failed.
+---@param kind string
+---@param name string
+---@param work function
+---@return any
+function common.within(kind, name, work, ...)
+  local ok, result = pcall(work, ...)
+  if not ok then common.fail("%s '%s': %s", kind, common.excerpt(name), common.cause(result)) end
+  return result
+end
+
+---@param map table<string, any>
+---@return string[]
+function common.sorted_keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys)
+  return keys
+end
+
+---@param options any
+---@param allowed table<string, any>
+---@return table
+function common.check_options(options, allowed)
+  if options == nil then return {} end
+  local names = table.concat(common.sorted_keys(allowed), ", "):gsub(", (%w+)$", " and %1")
+  local choice = names ~= "" and "the options are " .. names or "this format has none"
+  if type(options) ~= "table" then common.fail("options must be a table, not a %s: %s", type(options), choice) end
+  for name in pairs(options) do
+    if not allowed[name] then common.fail("unknown option '%s': %s", name, choice) end
+  end
+  return options
 end
 
 ---@param shape integer[]
@@ -63,6 +102,14 @@ end
 ---@param dtype string
 ---@return boolean
 function common.is_float(dtype) return dtype:find "f" ~= nil end
+
+-- What `dtype=` makes of one array among many: indices and masks keep their dtypes when weights change theirs.
+---@param stored string
+---@param wanted string?
+---@return string?
+function common.dtype_among_many(stored, wanted)
+  return wanted and common.is_float(wanted) and not common.is_float(stored) and stored or wanted
+end
 
 ---@param value any
 ---@param what string

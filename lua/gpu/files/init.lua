@@ -9,6 +9,7 @@ local safetensors = require "gpu.files.safetensors"
 local fail = common.fail
 
 local KNOWN = ".npy, .safetensors, .png or .jpg"
+local READ_OPTIONS = { device = true, dtype = true, format = true }
 
 ---@type table<string, gpu.files.Format>
 local EXTENSIONS = { npy = npy, safetensors = safetensors, png = image.png, jpg = image.jpeg, jpeg = image.jpeg }
@@ -16,7 +17,7 @@ local EXTENSIONS = { npy = npy, safetensors = safetensors, png = image.png, jpg 
 -- How a file starts, and its format or what to tell its owner. A .safetensors file starts with a length, which can
 -- look like any short signature, so it comes first.
 local SIGNATURES = {
-  { "^....\0\0\0\0{", safetensors },
+  { safetensors.SIGNATURE, safetensors },
   { "^\x93NUMPY", npy },
   { "^\x89PNG\r\n\x1a\n", image.png },
   { "^\xff\xd8\xff", image.jpeg },
@@ -24,51 +25,56 @@ local SIGNATURES = {
   { "^%s+$", json },
   { "^\u{feff}", json },
   { "^\xff\xfe", "it is text in UTF-16: save it as UTF-8" },
-  { "^version %a+://git%-lfs", "it is a Git LFS pointer: fetch the file itself with 'git lfs pull'" },
+  { common.LFS_POINTER, common.LFS_CURE },
   { "^PK\3\4", "it is a ZIP archive, as .npz and PyTorch's files are: save it as .safetensors or .npy" },
   { "^RIFF....WEBP", "it is a WebP image: convert it to PNG or JPEG" },
-  { "^....ftyp", "it is a HEIC or AVIF image, or a video: convert it to PNG or JPEG" },
+  { "^\0...ftyp", "it is a HEIC or AVIF image, or a video: convert it to PNG or JPEG" },
   { "^GIF8", "it is a GIF image: convert it to PNG" },
 }
 
 ---@param input gpu.files.Input
+---@param named gpu.files.Format? what it is if it is text
 ---@return gpu.files.Format
-local function sniff(input)
+local function sniff(input, named)
   local start = input:read(0, 32)
   for _, signature in ipairs(SIGNATURES) do
     local pattern, format = signature[1], signature[2]
-    if start:find(pattern) then return type(format) == "table" and format or fail("%s", format) end
+    if start:find(pattern) then
+      if type(format) == "string" then fail("%s", format) end
+      return format == json and named or format
+    end
   end
-  return fail("its content is not .json, %s", KNOWN)
+  return named or fail("its content is not .json, %s", KNOWN)
 end
 
----@param options any
----@param allowed table<string, true>
----@return table
-local function check_options(options, allowed)
-  if options == nil then return {} end
-  local names = {}
-  for name in pairs(allowed) do
-    names[#names + 1] = name
-  end
-  table.sort(names)
-  local choice = #names > 0 and "the options are " .. table.concat(names, " and ") or "this format has none"
-  if type(options) ~= "table" then fail("options must be a table, not a %s: %s", type(options), choice) end
-  for name in pairs(options) do
-    if not allowed[name] then fail("unknown option '%s': %s", name, choice) end
-  end
-  return options
+-- The second results of `read`, so that gpu.write(to, gpu.read(from)) does not take one for its options.
+local is_metadata = setmetatable({}, { __mode = "k" })
+
+-- The format of a file whose content does not tell it.
+---@param path string
+---@return string?
+local function format_by_name(path)
+  local name = path:lower()
+  return name:find "%.safetensors%.index%.[%w.]*json$" and "shards" or nil
 end
 
 ---@param path string
 ---@param options any
----@return any
+---@return any value
+---@return table? metadata
 local function read(path, options)
-  options = check_options(options, { device = true, dtype = true })
+  local chosen = type(options) == "table" and options.format or nil
+  if chosen and chosen ~= "json" then fail('format must be "json", not %s', chosen) end
+  local name = chosen or format_by_name(path)
+  local named = name and require("gpu.files." .. name)
+  options = common.check_options(options, READ_OPTIONS)
   -- An empty array has the module check both options, and settle the device, before any work is done.
-  local sample <close> = gpu.empty(0, options)
+  local sample <close> = gpu.empty(0, { device = options.device, dtype = options.dtype })
   local input <close> = codecs.open(path)
-  return (sniff(input).read(input, sample.device, options.dtype))
+  local value, metadata = sniff(input, named).read(input, sample.device, options.dtype, options, path)
+  if not metadata then return value end
+  is_metadata[metadata] = true
+  return value, metadata
 end
 
 ---@param path string
@@ -76,7 +82,8 @@ end
 ---@param options any
 local function write(path, value, options)
   local format = EXTENSIONS[path:lower():match "%.(%w+)$"] or fail("its name must end in %s", KNOWN)
-  options = check_options(options, format.options)
+  if is_metadata[options] then options = format.options.metadata and { metadata = options } or nil end
+  options = common.check_options(options, format.options)
   local output <close> = codecs.create(path)
   format.write(output, value, options)
   output:commit()
@@ -91,9 +98,9 @@ local function naming_the_file(verb, work)
       local given = type(path) == "string" and "a string with a zero byte" or "a " .. type(path)
       error(("gpu.%s takes a file's name first, not %s"):format(verb, given))
     end
-    local ok, result = pcall(work, path, ...)
-    if ok then return result end
-    error(("cannot %s '%s': %s"):format(verb, path, common.cause(result)))
+    local results = table.pack(pcall(work, path, ...))
+    if results[1] then return table.unpack(results, 2, math.max(results.n, 2)) end
+    error(("cannot %s '%s': %s"):format(verb, path, common.cause(results[2])))
   end
 end
 

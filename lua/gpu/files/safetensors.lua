@@ -28,11 +28,11 @@ local function read_header(input)
   return json.decode(input:read(LENGTH_BYTES, length), MAX_HEADER_VALUES, "its header"), LENGTH_BYTES + length
 end
 
----@param list any
+---@param sizes any
 ---@return boolean
-local function is_sizes(list)
-  if type(list) ~= "table" then return false end
-  for key, size in pairs(list) do
+local function is_sizes(sizes)
+  if type(sizes) ~= "table" then return false end
+  for key, size in pairs(sizes) do
     if math.type(key) ~= "integer" or math.type(size) ~= "integer" or size < 0 then return false end
   end
   return true
@@ -79,10 +79,9 @@ local function parse_entry(name, entry, data_offset)
 end
 
 ---@param input gpu.files.Input
----@param device string
----@param wanted string?
----@return table<string, any>
-local function read(input, device, wanted)
+---@return gpu.files.Tensor[] entries in the file's order
+---@return table? metadata
+local function list(input)
   local header, offset = read_header(input)
   local entries = {}
   for name, entry in pairs(header) do
@@ -100,15 +99,30 @@ local function read(input, device, wanted)
     local problem = needed > present and "it is truncated" or "it is longer than its header says"
     fail("%s: its tensors take %d bytes, and it has %d", problem, needed, present)
   end
+  return entries, type(header[METADATA]) == "table" and header[METADATA] or nil
+end
 
-  local tensors = {}
+---@param input gpu.files.Input
+---@param entry gpu.files.Tensor
+---@param device string
+---@param wanted string?
+---@return gpu.Array
+local function load_tensor(input, entry, device, wanted)
+  local dtype = entry.raw and entry.dtype or common.dtype_among_many(entry.dtype, wanted)
+  return common.within("tensor", entry.name, elements.load, input, entry, device, dtype)
+end
+
+---@param input gpu.files.Input
+---@param device string
+---@param wanted string?
+---@return table<string, any> tensors
+---@return table? metadata
+local function read(input, device, wanted)
+  local tensors, entries, metadata = {}, list(input)
   for _, entry in ipairs(entries) do
-    -- A model's indices and masks keep their dtypes when its weights change theirs.
-    local kept = entry.raw or wanted and common.is_float(wanted) and not common.is_float(entry.dtype)
-    local ok, result = pcall(elements.load, input, entry, device, kept and entry.dtype or wanted)
-    tensors[entry.name] = ok and result or fail("tensor '%s': %s", excerpt(entry.name), common.cause(result))
+    tensors[entry.name] = load_tensor(input, entry, device, wanted)
   end
-  return tensors
+  return tensors, metadata
 end
 
 ---@param text any
@@ -168,5 +182,11 @@ local function write(output, tensors, options)
   end
 end
 
----@type gpu.files.Format
-return { options = { metadata = true }, read = read, write = write }
+return {
+  SIGNATURE = "^....\0\0\0\0{",
+  options = { metadata = true },
+  read = read,
+  write = write,
+  list = list,
+  load = load_tensor,
+}
