@@ -1,5 +1,6 @@
 // Views, and reads and writes through them. Loads and unmasked stores move boxes; atomics, masked stores and checks go
 // by the address of each element.
+#include "cpu/chain.h"
 #include "cpu/check.h"
 #include "cpu/elements.h"
 
@@ -205,10 +206,28 @@ static void load_folded(const TileAccess *access, const Thread *thread, Copy *bo
   }
 }
 
-// Where the next block's part most likely starts, if this one is much like a stretch of memory. Else anywhere harmless.
-static char *following(const Thread *thread, Clipped part, const Copy *box, const I64 *strides) {
-  Reach reach = reach_of(part.array, box->rank, box->sides, strides, box->bytes);
-  return reach.high - reach.low < 2 * (size_t)part.size * box->bytes ? (char *)reach.high : thread->frame;
+// An access mostly moves on as far as it did the last time. Only boxes that are evenly spaced rows are foreseen.
+static void foresee(const TileAccess *access, Thread *thread, const char *first, const Copy *box, const I64 *strides) {
+  unsigned room = (unsigned)thread->launch->program->foresights;
+  if (!thread->streams || !access->previous || !room) return;
+  uintptr_t *previous = &AT(uintptr_t, access->previous), move = (uintptr_t)first - *previous;
+  *previous = (uintptr_t)first;
+  Foresight next = {(uintptr_t)first + move, .rows = 1, .bytes = box->bytes};
+  for (int axis = box->rank - 1; axis >= 0; axis--) {
+    int side = (int)box->sides[axis];
+    if (strides[axis] == next.bytes || side == 1)
+      next.bytes *= side;
+    else if (next.rows == 1)
+      next.rows = side, next.pitch = (uintptr_t)strides[axis];
+    else if ((uintptr_t)strides[axis] == next.rows * next.pitch)
+      next.rows *= side;
+    else
+      return;
+  }
+  if (!move || next.bytes < 2 * CACHE_LINE) return;
+  // What is left from its last turn comes too late.
+  if (thread->end_foreseen - thread->first_foreseen == room) thread->first_foreseen++;
+  thread->foreseen[thread->end_foreseen++ % FORESEEN] = next;
 }
 
 static bool run_load(const Step *step, Thread *thread) {
@@ -218,7 +237,7 @@ static bool run_load(const Step *step, Thread *thread) {
   Copy box;
   Clipped part = clip(access, thread, &box, false);
   bool whole = part.size == access->size, folds = view->valid && access->node->at.pad_mode != PAD_VALUE;
-  if (access->leads && part.size) thread->ahead[0] = following(thread, part, &box, box.from);
+  if (part.size) foresee(access, thread, part.array, &box, box.from);
   if (access->loan) {
     Lent *lent = &AT(Lent, access->loan->slot);
     *lent = (Lent){whole || (part.tile == tile && !folds) ? part.array : NULL, .whole = whole};
@@ -241,7 +260,7 @@ void store_box(const TileAccess *store, Thread *thread) {
   Copy box;
   Clipped part = clip(store, thread, &box, true);
   if (!part.size || !AT(BOOL, store->mask.offset)) return;
-  thread->ahead[1] = following(thread, part, &box, box.to);
+  foresee(store, thread, part.array, &box, box.to);
   const char *from = part.tile;
   if (store->source.loan) {
     I64 strides[MAX_RANK];
@@ -262,7 +281,7 @@ bool store_rows(const TileAccess *store, Thread *thread, int columns, RowsPart *
   Copy box;
   Clipped part = clip(store, thread, &box, true);
   if (part.tile != thread->frame + store->tile.offset || !AT(BOOL, store->mask.offset)) return false;
-  thread->ahead[1] = following(thread, part, &box, box.to);
+  foresee(store, thread, part.array, &box, box.to);
   rows->rows.first = part.array;
   return find_rows_part(&store->tile.shape, box.sides, box.to, store->bytes, columns, rows);
 }
@@ -300,7 +319,21 @@ void offer_tail(StepPlanner *p, const TileAccess **store, int size) {
   p->tail_store = store;
 }
 
+// Loads of one array at several offsets mostly read the same, so one of them foresees for all.
+static void plan_foresight(StepPlanner *p, TileAccess *access) {
+  uint64_t *arrays = &p->foreseen_arrays[access->node->op == OP_STORE],
+           bit = (U64)1 << access_view(access->node)->at.index;
+  bool moves = p->lives[access->node->id].block_axes || access->node->region->owner;
+  if (!moves || *arrays & bit || access->size * access->bytes < 8 * CACHE_LINE || p->program->foresights == FORESEEN)
+    return;
+  *arrays |= bit;
+  access->previous = new_slot(p, sizeof(uintptr_t));
+  p->program->foresights++;
+  p->foreseen_bytes += access->size * access->bytes;
+}
+
 static bool join_store(StepPlanner *p, const TileAccess *store) {
+  if (p->chain) return store_chain(p, store), true;
   if (!p->tail || !is_spent(p, &store->tile) || store->mask.step) return false;
   Instruction *list = p->steps->list.items, last = list[p->tail - 1];
   if (last.step.out != store->tile.offset || p->tail_size != store->size) return false;
@@ -392,10 +425,7 @@ void plan_access(StepPlanner *p, const Node *node) {
     return;
   }
   if (op == OP_LOAD && access->size > 1) access->loan = access->tile.loan = new_loan(p, &access->tile);
-  if (op == OP_LOAD && access->size > p->greatest_load && p->lives[node->id].block_axes) {
-    p->greatest_load = access->size;
-    access->leads = true;
-  }
+  if (access->boxed) plan_foresight(p, access);
   if (op_has(op, READS)) bind_value(p, node, access->tile);
   Run *run = op == OP_ATOMIC     ? run_atomic
              : access->size == 1 ? (op_has(op, READS) ? run_read_one : run_write_one)

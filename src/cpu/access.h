@@ -24,7 +24,7 @@ typedef struct TileAccess {
   const Node *node;
   int rank, bytes, size; // of the view, of an element and of the tile
   bool boxed;            // the coordinates are a box's starts, not an index for each element
-  bool leads;            // it is the load whose next tile is worth prefetching
+  size_t previous;       // if it foresees, the slot that has where it last started
   Location tile;         // what is read, or for a write what is written
   Source source;         // of a store's tile
   const Loan *loan;      // that a load makes, if any

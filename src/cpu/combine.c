@@ -50,13 +50,13 @@ static void combine_runs(const Combine *c, Thread *thread, int out, int a, int b
   if (c->loop) {
     size_t bytes = c->tracks->bytes, rest = count % STRIP, whole = count - rest;
     char *work = frame + c->tracks->work;
-    Strips strips[3] = {{work + a * bytes, STRIP * bytes, 0}, {work + b * bytes, STRIP * bytes, 0}, {work, 0, 0}};
-    c->loop((Rows){work + out * bytes, 0}, strips, 1, (int)whole);
+    Strips first = {work + a * bytes, STRIP * bytes, 0}, second = {work + b * bytes, STRIP * bytes, 0};
+    c->loop(&(Strips){.at = work + out * bytes}, &first, &second, &first, &(Span){1, .columns = (int)whole});
     if (!rest) return;
     _Alignas(64) char last[STRIP * sizeof(Scalar)];
-    strips[0].at += whole * bytes;
-    strips[1].at += whole * bytes;
-    c->loop((Rows){last, 0}, strips, 1, STRIP);
+    first.at += whole * bytes;
+    second.at += whole * bytes;
+    c->loop(&(Strips){.at = last}, &first, &second, &first, &(Span){1, .columns = STRIP});
     memcpy(work + (out + whole) * bytes, last, rest * bytes);
     return;
   }

@@ -3,7 +3,7 @@
 
 #include "cpu/program.h"
 
-enum { SMALL_PLANE = 32, LONG_GROUP = 64 }; // elements
+enum { SMALL_PLANE = 32, SMALL_PLANE_OF_ROWS = 256, LONG_GROUP = 64 }; // elements
 
 static void copy_axes(const Loops *loops, char *to, const char *from, const CopyAxis *axes, int count, int bytes) {
   if (count == 2) {
@@ -73,7 +73,9 @@ static void choose_rows(CopyAxis *axes, int count, int bytes) {
   CopyAxis *rows = &axes[count - 2], *columns = &axes[count - 1], *best = rows;
   for (CopyAxis *axis = axes; axis < rows && columns->from && columns->from != bytes; axis++)
     if (axis->from == bytes) best = axis;
-  for (CopyAxis *axis = rows; axis >= axes && best->side * columns->side < SMALL_PLANE; axis--)
+  for (CopyAxis *axis = rows;
+       axis >= axes && best->side * columns->side < (columns->from == bytes ? SMALL_PLANE_OF_ROWS : SMALL_PLANE);
+       axis--)
     if (axis->side > best->side) best = axis;
   CopyAxis chosen = *best;
   *best = *rows;

@@ -1,108 +1,29 @@
 // Elementwise steps. A tile is taken as rows, along which each operand is either dense or one repeated element.
-#include "cpu/access.h"
+#include "cpu/chain.h"
 #include "cpu/elements.h"
-
-typedef struct LoopOperand {
-  DType dtype;
-  size_t step;     // bytes from one strip to the next; 0 if it repeats along a row, and has a strip for each
-  ptrdiff_t pitch; // in the frame
-  Source *lent;    // NULL if it has no loan
-} LoopOperand;
-
-typedef struct Elementwise {
-  Op op;
-  DType dtype; // of the result
-  ElementLoop *loop;
-  int bytes, rows, columns, count;
-  bool prefetches;
-  LoopOperand operands[3];
-  const TileAccess *store; // that takes the result, if the step does that too
-} Elementwise;
 
 // ---- Running
 
-static Reach reach_of_rows(const char *first, ptrdiff_t pitch, const RowsPart *part, size_t bytes) {
-  return reach_of(first, 2, (int64_t[]){part->count, part->columns}, (int64_t[]){pitch, (int64_t)bytes}, (int)bytes);
-}
+typedef struct Definition {
+  Op op;
+  DType from, to;
+  Link link;
+} Definition;
 
-static Strips strips_in_frame(const Step *step, const Thread *thread, int i) {
-  const Elementwise *e = step->plan;
-  if (i >= e->count && e->prefetches)
-    return (Strips){thread->ahead[i - 1], (size_t)e->bytes * STRIP, (ptrdiff_t)e->columns * e->bytes};
-  return (Strips){thread->frame + step->in[i], e->operands[i].step, e->operands[i].pitch};
-}
-
-// Rows that follow one another in every operand are one.
-static void run_rows(const Elementwise *e, Rows out, const Strips *strips, int rows, int columns) {
-  bool flat = out.pitch == (ptrdiff_t)columns * e->bytes;
-  for (int i = 0; i < e->count; i++) flat &= (size_t)strips[i].pitch == strips[i].step / STRIP * (size_t)columns;
-  e->loop(out, strips, flat ? 1 : rows, flat ? rows * columns : columns);
-}
-
-// Computes only what the store keeps, and straight into its array. A row's last strip overlaps the one before.
-static bool run_into_array(const Step *step, Thread *thread) {
-  const Elementwise *e = step->plan;
-  RowsPart target;
-  if (!store_rows(e->store, thread, e->columns, &target) || target.columns < STRIP) return false;
-  int rest = target.columns % STRIP;
-  Reach written = reach_of_rows(target.rows.first, target.rows.pitch, &target, (size_t)e->bytes);
-  Strips strips[3];
-  for (int i = 0; i < 3; i++) {
-    strips[i] = strips_in_frame(step, thread, i);
-    const Source *source = e->operands[i].lent;
-    if (!source) continue;
-    RowsPart in;
-    bool lent =
-        source_part_rows(source, thread, e->columns, &in) && in.count >= target.count && in.columns >= target.columns;
-    bool in_place = lent && !rest && in.rows.first == target.rows.first && in.rows.pitch == target.rows.pitch &&
-                    source->bytes == e->bytes;
-    if (in_place ||
-        (lent && !reaches_meet(written, reach_of_rows(in.rows.first, in.rows.pitch, &target, (size_t)source->bytes))))
-      strips[i].at = in.rows.first, strips[i].pitch = in.rows.pitch;
-    else
-      settle(source->loan, thread);
-  }
-  run_rows(e, target.rows, strips, target.count, target.columns - rest);
-  if (!rest) return true;
-  size_t last = (size_t)target.columns - STRIP;
-  for (int i = 0; i < e->count; i++) strips[i].at += strips[i].step / STRIP * last;
-  e->loop((Rows){target.rows.first + last * e->bytes, target.rows.pitch}, strips, target.count, STRIP);
-  return true;
-}
-
-static bool run_loop(const Step *step, Thread *thread) {
-  const Elementwise *e = step->plan;
-  if (e->store && run_into_array(step, thread)) return true;
-  Strips strips[3];
-  for (int i = 0; i < 3; i++) {
-    strips[i] = strips_in_frame(step, thread, i);
-    const Source *source = e->operands[i].lent;
-    if (source && e->columns % STRIP) {
-      settle(source->loan, thread);
-    } else if (source) {
-      Rows rows = source_rows(source, thread, e->columns);
-      strips[i].at = rows.first, strips[i].pitch = rows.pitch;
-    }
-  }
-  run_rows(e, (Rows){thread->frame + step->out, (ptrdiff_t)e->columns * e->bytes}, strips, e->rows, e->columns);
-  if (e->store) store_box(e->store, thread);
-  return true;
-}
-
-// For what has no loop: one element at a time, by the definition.
+// For what has no loop: one element at a time.
 static bool run_by_definition(const Step *step, Thread *thread) {
-  const Elementwise *e = step->plan;
-  DType from = e->operands[0].dtype;
+  const Definition *d = step->plan;
+  const Link *link = &d->link;
   char *out = thread->frame + step->out;
-  for (int row = 0; row < e->rows; row++)
-    for (int column = 0; column < e->columns; column++, out += e->bytes) {
+  for (int row = 0; row < link->rows; row++)
+    for (int column = 0; column < link->columns; column++, out += dtype_bytes(d->to)) {
       Scalar in[3] = {0};
-      for (int i = 0; i < e->count; i++) {
-        const LoopOperand *operand = &e->operands[i];
-        in[i] =
-            scalar_read(from, thread->frame + step->in[i] + row * operand->pitch + column * (operand->step / STRIP));
+      for (int i = 0; i < link->count; i++) {
+        const LoopOperand *operand = &link->operands[i];
+        in[i] = scalar_read(d->from,
+                            thread->frame + operand->offset + row * operand->pitch + column * (operand->step / STRIP));
       }
-      scalar_write(e->dtype, e->op == OP_CONVERT ? scalar_convert(in[0], from, e->dtype) : op_apply(e->op, from, in),
+      scalar_write(d->to, d->op == OP_CONVERT ? scalar_convert(in[0], d->from, d->to) : op_apply(d->op, d->from, in),
                    out);
     }
   return true;
@@ -158,37 +79,40 @@ static bool as_rows(const Location *value, int split, LoopOperand *operand) {
   int bytes = dtype_bytes(value->dtype), per_row, per_column;
   if (!is_one_axis(value, 0, split, &per_row) || !is_one_axis(value, split, value->shape.rank, &per_column))
     return false;
-  *operand = (LoopOperand){value->dtype, per_column ? (size_t)bytes * STRIP : 0, per_row * bytes, NULL};
+  *operand = (LoopOperand){value->offset, per_column ? (size_t)bytes * STRIP : 0, per_row * bytes, value->buffer, NULL};
   return per_column <= 1;
 }
 
-// Rows must be whole strips, unless there is just one. Among such splits, the one that the most operands fit, and
-// then the last, which asks least of an array's strides.
-static int choose_split(const Location *operands, Elementwise *e) {
+// Rows must be whole strips, unless there is just one. Among such splits, the one that the most operands fit; then the
+// one with the `wanted` columns; and then the last, which asks least of an array's strides.
+static int choose_split(const Location *operands, Link *link, int wanted) {
   const Shape *shape = &operands[0].shape;
   int best = 0, most = -1, size = shape_size(shape);
   for (int split = 0, columns = size; !split || columns % STRIP == 0; columns /= shape->sides[split++]) {
-    int fitting = 0;
-    for (int i = 0; i < e->count; i++) fitting += as_rows(&operands[i], split, &e->operands[i]);
-    if (fitting >= most) {
-      most = fitting;
+    int score = columns == wanted;
+    for (int i = 0; i < link->count; i++) score += 2 * as_rows(&operands[i], split, &link->operands[i]);
+    if (score >= most) {
+      most = score;
       best = split;
-      e->columns = columns;
+      link->columns = columns;
     }
     if (split == shape->rank) break;
   }
-  e->rows = size / e->columns;
+  link->rows = size / link->columns;
   return best;
 }
 
-static Location plan_scalar(StepPlanner *p, Step step, const ElementEntry *entry, const Location *operands) {
-  const Elementwise *e = step.plan;
-  int code = entry ? scalar_code(entry) : CODE_CALL;
-  Location out = new_value(p, e->dtype, &operands[0].shape);
-  step.run = run_by_definition;
-  step.out = out.offset;
+static Step step_by_definition(StepPlanner *p, const Definition *d, size_t out) {
+  const LoopOperand *in = d->link.operands;
+  return (Step){run_by_definition, out, {in[0].offset, in[1].offset, in[2].offset}, arena_copy(p->arena, d, sizeof *d)};
+}
+
+static Location plan_scalar(StepPlanner *p, const Definition *d, const Location *operands) {
+  int code = d->link.entry ? scalar_code(d->link.entry) : CODE_CALL;
+  Location out = new_value(p, d->to, &operands[0].shape);
+  Step step = step_by_definition(p, d, out.offset);
   out.uniform = true;
-  for (int i = 0; i < e->count; i++) out.uniform &= operands[i].uniform;
+  for (int i = 0; i < d->link.count; i++) out.uniform &= operands[i].uniform;
   if (out.uniform)
     PUSH(p->arena, p->program->setup.list, (Instruction){code, .step = step});
   else
@@ -196,49 +120,24 @@ static Location plan_scalar(StepPlanner *p, Step step, const ElementEntry *entry
   return out;
 }
 
-// Spreads each row's element over a strip, and returns where. A number that is the same for all blocks is spread once.
-static size_t plan_strips(StepPlanner *p, const Location *value, LoopOperand *operand, int rows) {
+// Spreads each row's element over a strip. A number that is the same for all blocks is spread once.
+static LoopOperand plan_strips(StepPlanner *p, const Location *value, ptrdiff_t pitch, int rows) {
   size_t bytes = (size_t)dtype_bytes(value->dtype);
-  if (!operand->pitch || rows == 1) {
+  if (!pitch || rows == 1) {
     Step step = {run_fill_strip, new_slot(p, STRIP * bytes), {value->offset, bytes}, NULL};
     if (value->uniform)
       add_setup_step(p, step);
     else
       add_step(p, step, 0);
-    operand->pitch = 0;
-    return step.out;
+    return (LoopOperand){.offset = step.out};
   }
-  Location column = {
-      value->dtype, {2, {rows, STRIP}}, {(int)((size_t)operand->pitch / bytes)}, .offset = value->offset};
-  operand->pitch = (ptrdiff_t)(STRIP * bytes);
-  return dense_copy(p, &column).offset;
+  Location column = {value->dtype, {2, {rows, STRIP}}, {(int)((size_t)pitch / bytes)}, .offset = value->offset};
+  Location strips = dense_copy(p, &column);
+  return (LoopOperand){strips.offset, 0, (ptrdiff_t)(STRIP * bytes), strips.buffer, NULL};
 }
 
-// The operands have one shape, and along no axis do they all repeat.
-static Location plan_compact(StepPlanner *p, Op op, DType dtype, Location *operands, int count) {
-  const ElementEntry *entry = find_entry(p, op, operands[0].dtype, dtype);
-  Elementwise *e = NEW(p->arena, Elementwise, 1);
-  *e = (Elementwise){op,
-                     dtype,
-                     entry ? entry->loop : NULL,
-                     dtype_bytes(dtype),
-                     .count = count,
-                     .prefetches = entry && entry->prefetches};
-  Step step = {entry ? run_loop : run_by_definition, .plan = e};
-  int split = choose_split(operands, e), size = e->rows * e->columns;
-  bool in_strips = entry && e->columns >= STRIP;
-  for (int i = 0; i < count; i++) {
-    LoopOperand *operand = &e->operands[i];
-    while (!as_rows(&operands[i], split, operand)) operands[i] = dense_copy(p, &operands[i]);
-    if (!in_strips || !is_dense(&operands[i])) operands[i] = settled(p, operands[i]);
-    if (operands[i].loan) *(operand->lent = NEW(p->arena, Source, 1)) = source_at(&operands[i]);
-    bool spread = entry && size > 1 && !operand->step;
-    step.in[i] = spread ? plan_strips(p, &operands[i], operand, e->rows) : operands[i].offset;
-  }
-  for (int i = count; i < 3; i++) step.in[i] = step.in[0];
-  if (size == 1) return plan_scalar(p, step, entry, operands);
-
-  // Working in place, above all on what a loop carries, saves cache and the copy at the loop's end.
+// Working in place, above all on what a loop carries, saves cache and the copy at the loop's end.
+static Location place_result(StepPlanner *p, DType dtype, const Location *operands, int count) {
   const Location *place = NULL;
   for (const Location *operand = operands; operand < operands + count; operand++)
     if (is_spent(p, operand) && dtype_bytes(operand->dtype) == dtype_bytes(dtype) &&
@@ -246,10 +145,35 @@ static Location plan_compact(StepPlanner *p, Op op, DType dtype, Location *opera
       place = operand;
   Location out = place ? dense_at(place, dtype, &place->shape) : new_value(p, dtype, &operands[0].shape);
   out.loan = NULL;
-  step.out = out.offset;
-  add_step(p, step, entry ? size : STEP_COST * size);
-  p->tail = 0;
-  if (in_strips) offer_tail(p, &e->store, size);
+  return out;
+}
+
+// The operands have one shape, and along no axis do they all repeat.
+static Location plan_compact(StepPlanner *p, Op op, DType dtype, Location *operands, int count) {
+  Definition d = {op, operands[0].dtype, dtype, {find_entry(p, op, operands[0].dtype, dtype), .count = count}};
+  Link *link = &d.link;
+  int wanted = link->entry ? chain_columns(p, operands, count) : 0;
+  int split = choose_split(operands, link, wanted), size = link->rows * link->columns;
+  bool in_strips = link->entry && link->columns >= STRIP, joins = link->columns == wanted;
+  for (int i = 0; i < count && !joins; i++) close_chain_on(p, &operands[i]);
+  for (int i = 0; i < count; i++) {
+    LoopOperand *operand = &link->operands[i];
+    while (!as_rows(&operands[i], split, operand)) operands[i] = dense_copy(p, &operands[i]);
+    if (!in_strips || !is_dense(&operands[i])) operands[i] = settled(p, operands[i]);
+    Source source = source_at(&operands[i]);
+    if (source.loan) operand->lent = arena_copy(p->arena, &source, sizeof source);
+    if (link->entry && size > 1 && !operand->step) *operand = plan_strips(p, &operands[i], operand->pitch, link->rows);
+  }
+  for (int i = count; i < 3; i++) link->operands[i] = link->operands[0];
+  if (size == 1) return plan_scalar(p, &d, operands);
+  Location out = place_result(p, dtype, operands, count);
+  as_rows(&out, split, &link->out);
+  if (link->entry) {
+    add_link(p, link, joins);
+  } else {
+    add_step(p, step_by_definition(p, &d, out.offset), STEP_COST * size);
+    p->tail = 0;
+  }
   return out;
 }
 

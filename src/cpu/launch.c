@@ -29,8 +29,7 @@ static void run_blocks(PoolJob *shared, int member) {
   const int64_t *sides = job->launch->grid->blocks;
   char *frame = pool_frame(shared->pool, member, program->frame_bytes);
   if (!frame) return;
-  Thread thread = {frame,       job->launch,  program->loops, SHARE_COST,    job,
-                   member == 0, job->streams, job->check,     {frame, frame}};
+  Thread thread = {frame, job->launch, program->loops, SHARE_COST, job, member == 0, job->streams, .check = job->check};
   run_steps(&program->setup, &thread);
   int64_t *ids = (int64_t *)frame;
   int fastest = program->may_wait ? 0 : program->fastest_axis;

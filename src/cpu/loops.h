@@ -19,13 +19,22 @@ typedef struct Rows {
 
 // Along a row an operand is dense, or with a `step` of 0 it is one strip used again and again.
 typedef struct Strips {
-  const char *at;
+  char *at;
   size_t step; // from one strip to the next
   ptrdiff_t pitch;
 } Strips;
 
+// As it goes, a loop asks for the memory at `hint`, unless that is 0, and so on in steps: one for each strip, or
+// SLOW_HINTS if the loop is slow. That memory may lie outside any array.
+enum { SLOW_HINTS = 4 };
+typedef struct Span {
+  int rows, columns;
+  uintptr_t hint, hint_step;
+} Span;
+
 // There are always three operands, of which the spare ones repeat the first. `out` may be one of them.
-typedef void ElementLoop(Rows out, const Strips *operands, int rows, int columns);
+typedef void ElementLoop(const Strips *out, const Strips *first, const Strips *second, const Strips *third,
+                         const Span *span);
 // Reduces each of `rows` rows to one element, or scans it. Rows shorter than a strip follow one another.
 typedef void RowLoop(char *out, Rows in, int rows, int columns);
 
@@ -72,13 +81,19 @@ typedef struct Listed {
 #define OUTSIDE (-((int64_t)1 << 59))
 #define FAR_OUTSIDE (OUTSIDE / 2)
 
-// A loop that is slow enough to hide the wait for memory prefetches the strips of its two spare operands.
 typedef struct ElementEntry {
   Op op;
   DType from, to;
   ElementLoop *loop;
-  bool prefetches;
+  bool slow;
 } ElementEntry;
+
+// Two operations of f32 in one loop, each rounded: (a `first` b) `second` c, or c `second` (a `first` b) if `swapped`.
+typedef struct PairEntry {
+  Op first, second;
+  bool swapped;
+  ElementLoop *loop;
+} PairEntry;
 
 typedef struct RowEntry {
   Op op, combiner; // REDUCE or SCAN, and with what
@@ -98,6 +113,7 @@ typedef struct KeyLoops {
 
 typedef struct Loops {
   const ElementEntry *elements; // the first match is the best; ends with a NULL loop
+  const PairEntry *pairs;       // likewise
   const RowEntry *rows;         // likewise
   MatrixLoops matrix[DTYPE_COUNT];
   KeyLoops keys[2]; // of 32 and of 64 bits

@@ -63,6 +63,7 @@ COUNTING(U64)
 
 const Loops LOOPS = {
     elements,
+    pairs,
     row_loops,
     {
         [DTYPE_F32] = {by_rows_F32, by_dots_F32, LANES_F32, PANEL_F32},

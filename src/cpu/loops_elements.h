@@ -1,67 +1,69 @@
 // The elementwise loops, as a part of loops_body.h.
 
+#define FORESEE(address) __builtin_prefetch((const char *)(address), 0, 2)
+
+// Gives the next hint.
+TARGET INLINE uintptr_t take_hints(uintptr_t hint, uintptr_t step, int count) {
+  if (__builtin_expect(!hint, 1)) return 0;
+  UNROLL for (int i = 0; i < count; i++, hint += step) FORESEE(hint);
+  return hint;
+}
+
 // Its body has the strips' addresses as x, y, z and `to`.
-#define EACH_STRIP(To) \
-  const Strips first = operands[0], second = operands[1], third = operands[2]; \
-  for (ptrdiff_t row = 0; row < rows; row++) \
-    for (char *x = (char *)first.at + row * first.pitch, *y = (char *)second.at + row * second.pitch, \
-              *z = (char *)third.at + row * third.pitch, *to = out.first + row * out.pitch, \
-              *end = to + columns * sizeof(To); \
-         to < end; x += first.step, y += second.step, z += third.step, to += STRIP * sizeof(To))
-
-#define PREFETCH_SPARES(T) \
-  UNROLL for (size_t line = 0; line < STRIP * sizeof(T); line += CACHE_LINE) { \
-    __builtin_prefetch(y + line, 0, 2); \
-    __builtin_prefetch(z + line, 0, 2); \
+#define DEFINE_STRIPS(name, To, slow, ...) \
+  TARGET static void name(const Strips *out, const Strips *first, const Strips *second, const Strips *third, \
+                          const Span *span) { \
+    const size_t x_step = first->step, y_step = second->step, z_step = third->step, \
+                 length = span->columns * sizeof(To); \
+    uintptr_t hint = span->hint, hint_step = span->hint_step; \
+    for (ptrdiff_t row = 0; row < span->rows; row++) \
+      for (char *x = first->at + row * first->pitch, *y = second->at + row * second->pitch, \
+                *z = third->at + row * third->pitch, *to = out->at + row * out->pitch, *end = to + length; \
+           to < end; x += x_step, y += y_step, z += z_step, to += STRIP * sizeof(To)) { \
+        hint = take_hints(hint, hint_step, (slow) ? SLOW_HINTS : 1); \
+        __VA_ARGS__ \
+      } \
   }
 
-#define DEFINE_LOOP(op, From, To, expression, start, b_at, c_at) \
-  TARGET static void op##_##From##_##To(Rows out, const Strips *operands, int rows, int columns) { \
-    EACH_STRIP(To) { \
-      start INDEPENDENT for (int j = 0; j < STRIP; j++) APPLY_ELEMENT(From, To, expression, to, x, b_at, c_at, j); \
-    } \
-  }
-#define X(op, From, To, expression) DEFINE_LOOP(op, From, To, expression, , y, z)
+#define DEFINE_LOOP(op, From, To, expression, slow) \
+  DEFINE_STRIPS(op##_##From##_##To, To, slow, \
+                INDEPENDENT for (int j = 0; j < STRIP; j++) APPLY_ELEMENT(From, To, expression, to, x, y, z, j);)
+#define X(op, From, To, expression) DEFINE_LOOP(op, From, To, expression, false)
 ELEMENTS(X)
-LIBRARY_FUNCTIONS(X)
 #undef X
-// Here y and z are only hints, which may lie outside any array, so nothing may read through them.
-#define X(op, From, To, expression) DEFINE_LOOP(op, From, To, expression, PREFETCH_SPARES(From), x, x)
+#define X(op, From, To, expression) DEFINE_LOOP(op, From, To, expression, true)
 FUNCTIONS(X)
+LIBRARY_FUNCTIONS(X)
 #undef X
 
 #define X(op, expression, holds, otherwise) \
-  TARGET static void op##_F32_F32(Rows out, const Strips *operands, int rows, int columns) { \
-    EACH_STRIP(F32) { \
-      F32 result[STRIP]; \
-      int failing = 0; \
-      for (int j = 0; j < STRIP; j++) { \
-        __attribute__((unused)) F32 a = ((F32 *)x)[j], b = ((F32 *)y)[j]; \
-        result[j] = (expression); \
-        failing |= !(holds); \
-      } \
-      for (int j = 0; failing && j < STRIP; j++) { \
-        __attribute__((unused)) F32 a = ((F32 *)x)[j], b = ((F32 *)y)[j]; \
-        if (!(holds)) result[j] = (otherwise); \
-      } \
-      memcpy(to, result, sizeof result); \
+  TARGET INLINE void op##_strip(F32 *to, const F32 *x, const F32 *y) { \
+    F32 result[STRIP]; \
+    int failing = 0; \
+    for (int j = 0; j < STRIP; j++) { \
+      __attribute__((unused)) F32 a = x[j], b = y[j]; \
+      result[j] = (expression); \
+      failing |= !(holds); \
     } \
-  }
+    for (int j = 0; failing && j < STRIP; j++) { \
+      __attribute__((unused)) F32 a = x[j], b = y[j]; \
+      if (!(holds)) result[j] = (otherwise); \
+    } \
+    memcpy(to, result, sizeof result); \
+  } \
+  DEFINE_STRIPS(op##_F32_F32, F32, true, op##_strip((F32 *)to, (F32 *)x, (F32 *)y);)
 PARTIAL_FUNCTIONS(X)
 #undef X
 
 // The includer's own statements do a vector of the wider dtype at a time, from `a`, `b` and `c` to `result`. A
 // selection's `c` is its condition.
 #define X(op, From, To, slow, ...) \
-  TARGET static void own_##op##_##From##_##To(Rows out, const Strips *operands, int rows, int columns) { \
-    EACH_STRIP(To) { \
-      if (slow) PREFETCH_SPARES(From) \
+  DEFINE_STRIPS( \
+      own_##op##_##From##_##To, To, slow, \
       UNROLL for (size_t j = 0; j < STRIP; j += VECTOR_BYTES / GREATER(sizeof(From), sizeof(To))) { \
         __attribute__((unused)) void *a = (From *)x + j, *b = (From *)y + j, *c = z + j, *result = (To *)to + j; \
         __VA_ARGS__; \
-      } \
-    } \
-  }
+      })
 OWN_ELEMENTS(X)
 #undef X
 
@@ -75,16 +77,29 @@ TARGET static void offsets(I64 *out, const I64 *indices, int count, I64 extent, 
 }
 
 static const ElementEntry elements[] = {
-#define X(op, ...) {OP_##op, DTYPE_F32, DTYPE_F32, op##_F32_F32, false},
+#define X(op, ...) {OP_##op, DTYPE_F32, DTYPE_F32, op##_F32_F32, true},
     PARTIAL_FUNCTIONS(X)
 #undef X
 #define X(op, From, To, slow, ...) {OP_##op, DTYPE_##From, DTYPE_##To, own_##op##_##From##_##To, slow},
         OWN_ELEMENTS(X)
 #undef X
 #define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, true},
-            FUNCTIONS(X)
+            FUNCTIONS(X) LIBRARY_FUNCTIONS(X)
 #undef X
 #define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, false},
-                ELEMENTS(X) LIBRARY_FUNCTIONS(X){0},
+                ELEMENTS(X){0},
 #undef X
 };
+
+// X(first, second, swapped, expression)
+#define PAIRS_AFTER(X, first, t) \
+  X(first, ADD, 0, t + c) X(first, MUL, 0, t *c) X(first, SUB, 0, t - c) X(first, SUB, 1, c - t)
+#define PAIRS(X) PAIRS_AFTER(X, ADD, (a + b)) PAIRS_AFTER(X, SUB, (a - b)) PAIRS_AFTER(X, MUL, (a * b))
+#define X(first, second, swapped, expression) DEFINE_LOOP(first##_##second##_##swapped, F32, F32, expression, false)
+PAIRS(X)
+#undef X
+
+#define X(first, second, swapped, expression) \
+  {OP_##first, OP_##second, swapped, first##_##second##_##swapped##_F32_F32},
+static const PairEntry pairs[] = {PAIRS(X){0}};
+#undef X

@@ -7,7 +7,6 @@ enum { PATCH_VECTORS = VECTOR_REGISTERS / 8 };
 
 #define MULTIPLY_ADD_INTEGERS(a, b, c) ((a) * (b) + (c))
 #define ROW(T, matrix, i) ((T *)((matrix).first + (i) * (matrix).pitch))
-#define FORESEE(address) __builtin_prefetch((const char *)(address), 0, 2)
 
 // Asks for a few more lines: few enough not to hold up the arithmetic.
 TARGET INLINE void foresee(Foresight *next) {

@@ -77,6 +77,7 @@ TARGET static void copy_rows(char *to, const char *from, int64_t rows, size_t by
   }
 
 TARGET static void copy_short_rows(char *to, const char *from, CopyAxis rows, size_t length) {
+  COPY_SHORT_ROWS(64)
   COPY_SHORT_ROWS(32) COPY_SHORT_ROWS(16) COPY_SHORT_ROWS(8) COPY_SHORT_ROWS(4) COPY_SHORT_ROWS(2) COPY_SHORT_ROWS(1)
 }
 
@@ -173,7 +174,7 @@ TARGET static void copy(char *to, const char *from, const CopyAxis *rows, const 
     BY_SIZE(bytes, copy_apart)(to, from, *rows, *columns);
   else if (!columns->from)
     BY_SIZE(bytes, fill_rows)(to, from, *rows, length);
-  else if (length >= CACHE_LINE)
+  else if (length > 2 * CACHE_LINE)
     copy_rows(to, from, rows->side, length, rows->to, rows->from);
   else
     copy_short_rows(to, from, *rows, length);

@@ -149,6 +149,8 @@ void pool_share(PoolJob *job, int64_t cost) {
 bool pool_claim(PoolJob *job, Claim *claim) {
   for (int stretches = job->in_order ? 1 : job->members; claim->passed < stretches; claim->passed++) {
     Member *owner = &job->pool->members[(claim->member + claim->passed) % stretches];
+    // The other cores' lines are slow to come, so all are asked for at once.
+    for (int i = 0; claim->passed == 1 && i < stretches; i++) __builtin_prefetch(&job->pool->members[i].next);
     if (atomic_load_explicit(&owner->next, memory_order_relaxed) >= owner->end) continue;
     claim->first = atomic_fetch_add(&owner->next, job->claim);
     claim->end = LESSER(claim->first + job->claim, owner->end);
@@ -180,6 +182,7 @@ void pool_run(PoolJob *job, int64_t cost) {
   members[0].end = job->items;
   pool_share(job, cost);
   job->run(job, 0);
+  for (int i = 1; i < job->members; i++) __builtin_prefetch(&members[i].state);
   for (Member *member = members + 1; member < members + job->members; member++) {
     MemberState state = member->state;
     if (state == OFFERED && atomic_compare_exchange_strong(&member->state, &state, IDLE)) continue;

@@ -1,6 +1,6 @@
 // Turns each node into steps. Leaves and shapes are here; the other kinds have a file each.
+#include "cpu/chain.h"
 #include "cpu/elements.h"
-#include "cpu/loans.h"
 
 // ---- Leaves
 
@@ -85,7 +85,20 @@ static bool is_slight(const Node *node) {
   return op_has(node->op, ELEMENTWISE) && !node->type.shape.rank;
 }
 
+// Whether the node's steps may come before the open chain, or join it.
+static bool leaves_chain_open(StepPlanner *p, const Node *node) {
+  if (node->op == OP_STORE) {
+    Location mask = lent_value_of(p, node->operands[ACCESS_MASK]),
+             tile = lent_value_of(p, node->operands[ACCESS_VALUES]);
+    return is_splat(&mask) && ends_chain(p, &tile);
+  }
+  return op_has(node->op, ELEMENTWISE) || node->op == OP_LOAD || node->op == OP_VIEW || node->op == OP_BROADCAST ||
+         node->op == OP_RESHAPE || node->op == OP_IOTA;
+}
+
 static void plan_node(StepPlanner *p, const Node *node) {
+  if (!leaves_chain_open(p, node)) close_chain(p);
+  p->links = op_has(node->op, ELEMENTWISE);
   Location first = node->operand_count ? lent_value_of(p, node->operands[0]) : (Location){0};
   if (!is_slight(node) && node->op != OP_STORE) p->tail = 0;
   switch (node->op) {
@@ -121,6 +134,8 @@ void plan_region(StepPlanner *p, const Region *region) {
     p->now = p->lives[node->id].start;
     plan_node(p, node);
   }
+  close_chain(p);
+  p->links = false;
   p->loans.count = p->outer_loans;
   p->outer_loans = outer_loans;
   if (region->owner) p->now = p->lives[region->owner->id].finish;
@@ -140,6 +155,8 @@ const CpuProgram *cpu_prepare(Arena *arena, const Kernel *kernel, bool checked) 
   plan_region(&p, kernel->body);
   add_instruction(&p, CODE_END, (Step){0});
   PUSH(arena, program->setup.list, (Instruction){.code = CODE_END});
+  program->pace = (int)LESSER(p.foreseen_bytes / GREATER(p.hints, 1) + 1, CACHE_LINE);
+  if (!p.hints) program->foresights = 0;
   // A loop may read a strip from any slot.
   new_slot(&p, STRIP * sizeof(Scalar));
   return program;

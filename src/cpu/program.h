@@ -3,8 +3,8 @@
 // Every value has a fixed offset in the frame, so running a block allocates nothing and looks nothing up. A scalar has
 // a slot of its own. A tile has a buffer, which passes to another tile after its last use, so that a block keeps to a
 // few buffers that stay in the cache. Broadcasts and reshapes only change strides. For `y = exp(x * s)`, loaded and
-// stored, one step multiplies from the array into a buffer, and one takes exp from there into the other array (see
-// loans.h); `s`, the same for all blocks, is fetched when a thread starts.
+// stored, one step multiplies from the array and takes exp into the other array, a piece at a time (see loans.h and
+// chain.h); `s`, the same for all blocks, is fetched when a thread starts.
 #pragma once
 
 #include <string.h>
@@ -16,6 +16,8 @@
 
 typedef struct RaceCheck RaceCheck;
 
+enum { FORESEEN = 16 };
+
 typedef struct Thread {
   char *frame; // starts with the block's three ids
   const CpuLaunch *launch;
@@ -25,7 +27,9 @@ typedef struct Thread {
   bool calling;     // this is the thread that launched
   bool streams;     // the launch's arrays are too large for the cores' own caches
   RaceCheck *check; // for a checked program
-  char *ahead[2];   // where the next load and the next store are likely to start
+  // A ring of what loads and stores will most likely use in their next turn, for chains to ask for.
+  Foresight foreseen[FORESEEN];
+  unsigned first_foreseen, end_foreseen;
 } Thread;
 
 #define AT(type, offset) (*(type *)(thread->frame + (offset)))
@@ -77,7 +81,9 @@ struct CpuProgram {
   Steps setup, block; // for each thread of a launch, and for each block
   int64_t loops_cost; // of one trip of each
   size_t frame_bytes;
+  int pace;         // the bytes from one hint to the next that spread what is foreseen over all of a block's chains
   int fastest_axis; // of the grid
+  int foresights;   // the loads and stores that foresee; 0 if there is no chain
   bool may_wait;    // a block uses what an atomic read
 };
 
@@ -119,8 +125,10 @@ enum { STEP_COST = 32 }; // of a step beside its elements
 
 typedef struct Storage {
   size_t offset, bytes;
-  int end;     // the last position at which its contents are needed
-  int carried; // by so many loops around the present position, which want it back
+  int end;      // the last position at which its contents are needed
+  int carried;  // by so many loops around the present position, which want it back
+  bool chained; // the open chain uses it
+  int port;     // from 1, by which that chain last wrote it
 } Storage;
 
 // Where a node's elements are.
@@ -152,8 +160,12 @@ typedef struct StepPlanner {
   VECTOR(struct Loan *) loans; // of the regions around the present position
   int outer_loans;             // how many of them are not of the innermost
   int now;
-  int landing;       // the steps from this place on are sure to run one after another
-  int greatest_load; // the size of any so far that differs from block to block
+  int landing;                   // the steps from this place on are sure to run one after another
+  struct Chain *chain;           // that is open, or NULL
+  bool links;                    // the present node's loops may stay in an open chain
+  size_t scratch;                // that all chains share, or 0
+  int64_t hints, foreseen_bytes; // in a block
+  uint64_t foreseen_arrays[2];   // bits of those that have a load, and a store, that foresees
   int tail;      // the place from 1 of the last step on tiles, if that can store its result and could as well come now
   int tail_size; // of that result
   const struct TileAccess **tail_store;

@@ -1,5 +1,5 @@
 // Gives values their places in the frame, for as long as they are needed.
-#include "cpu/loans.h"
+#include "cpu/chain.h"
 
 // ---- Lives
 
@@ -64,7 +64,9 @@ static Storage *take_buffer(StepPlanner *p, size_t bytes) {
   Storage *best = NULL;
   for (int i = 0; i < p->buffers.count; i++) {
     Storage *buffer = p->buffers.items[i];
-    if (buffer->end >= p->now || buffer->carried || buffer->bytes < bytes || buffer->bytes > 4 * bytes) continue;
+    if (buffer->end >= p->now || buffer->carried || buffer->chained || buffer->bytes < bytes ||
+        buffer->bytes > 4 * bytes)
+      continue;
     if (!best || buffer->end > best->end) best = buffer;
   }
   if (!best) {
@@ -191,6 +193,7 @@ static bool run_lent_copy(const Step *step, Thread *thread) {
 }
 
 void plan_copy(StepPlanner *p, const Location *to, const Location *from) {
+  if (from->buffer && from->buffer->port) close_chain(p);
   int size = shape_size(&to->shape), bytes = dtype_bytes(to->dtype);
   if (size == 1) {
     add_instruction(p, sized_code(CODE_MOVE, bytes), (Step){.out = to->offset, .in = {from->offset}});

@@ -90,10 +90,12 @@ end
 
 local function is_doubted(how, summary, eps) return how.doubts and how.doubts(eps, table.unpack(summary)):any() end
 
-local function whole_rows(how, out, x, shape, ...)
+local function whole_rows(how, on_cpu, out, x, shape, ...)
   local index = { gpu.bid(1), 1 }
   local tile = lines.load(x, index, shape, working_dtype(x), how.pad)
-  local summary = { how.summarize(tile, x:inside(index, shape), gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
+  -- A CPU would work out the mask for each row.
+  local inside = on_cpu and x:inside({ 1, 1 }, { 1, shape[2] }) or x:inside(index, shape)
+  local summary = { how.summarize(tile, inside, gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
   out:store(index, finish(how, tile, 1, summary, ...))
   if not is_doubted(how, summary, ...) then return end
   for row = (index[1] - 1) * shape[1] + 1, math.min(index[1] * shape[1], #x) do
@@ -201,7 +203,7 @@ local function launch(how, kernels, out, x, ...)
     end
     local shape = { math.max(AREA // side, 1), side }
     local grid = { gpu.cdiv(count, shape[1]), warps = shape[1] * side // ELEMENTS_A_WARP }
-    return kernels.whole:launch(grid, out, x, shape, ...)
+    return kernels.whole:launch(grid, false, out, x, shape, ...)
   end
   local span = width + (width % ALIGNMENT > 0 and ALIGNMENT or 0)
   local steps = gpu.cdiv(span, SHORT_STRETCH.length)
@@ -227,7 +229,7 @@ function rows.define(how)
     -- As an upvalue `how` has constant numbers; an argument's would be read at run time.
     kernels[key] = gpu.kernel(function(...) return f(how, ...) end, { name = name })
   end
-  kernels.on_cpu = cpu_tiles.kernels(function(...) return whole_rows(how, ...) end, name)
+  kernels.on_cpu = cpu_tiles.kernels(function(...) return whole_rows(how, true, ...) end, name)
   return function(x, options, eps, weight, bias)
     local axis_like = options ---@type any
     if type(axis_like) == "number" or type(axis_like) == "table" and (axis_like.axis or axis_like.dim) then
