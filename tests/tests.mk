@@ -17,6 +17,7 @@ fuzz: all
 	  $(LUA) tests/fuzz/run.lua scalars $$seed 10000 && \
 	  GPUTILE_DEVICE=cpu $(LUA) tests/fuzz/run.lua numbers $$seed 10000 && \
 	  GPUTILE_DEVICE=cpu $(LUA) tests/fuzz/run.lua edges $$seed 500 && \
+	  GPUTILE_DEVICE=cpu $(LUA) tests/fuzz/run.lua fusion $$seed 2000 $(TEST_JOBS) && \
 	  $$standin $(LUA) tests/fuzz/run.lua tiles $$seed 1000000 $(TEST_JOBS) $(FUZZ_SECONDS)
 
 .PHONY: test fuzz

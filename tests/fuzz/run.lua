@@ -3,6 +3,8 @@
 --   run.lua scalars FIRST COUNT                        random functions, on the CPU against plain Lua
 --   run.lua edges FIRST COUNT                          padding and indices, on the default device against a model
 --   run.lua numbers FIRST COUNT                        the rules for numbers, on the default device against plain Lua
+--   run.lua fusion FIRST COUNT [PROCESSES [SECONDS]]   array programs, on the default device, fused against unfused
+--   run.lua fusion FILE                                such a program again, made smaller if it fails
 --   run.lua try FILE...                                scripts that failed, again
 --   run.lua shrink FILE                                prints a smaller script that fails likewise
 package.path, package.cpath = "tests/?.lua;" .. package.path, "build/?.so;" .. package.cpath
@@ -73,6 +75,7 @@ end
 function commands.scalars(...) return against_lua(require "fuzz.scalars", ...) end
 function commands.edges(...) return against_lua(require "fuzz.edges", ...) end
 function commands.numbers(...) return against_lua(require "fuzz.numbers", ...) end
+function commands.fusion(...) return require("fuzz.fusion.command").command(...) end
 
 function commands.try(...)
   local agreed = true
@@ -93,7 +96,7 @@ function commands.shrink(path)
 end
 
 os.exit(
-  assert(commands[arg[1]], "the first argument must be tiles, scalars, edges, numbers, try or shrink")(
+  assert(commands[arg[1]], "the first argument must be tiles, scalars, edges, numbers, fusion, try or shrink")(
     table.unpack(arg, 2)
   ) == true
 )
