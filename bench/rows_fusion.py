@@ -14,15 +14,16 @@ from unittest.mock import patch
 import torch
 from binding import BENCH, BUILD, State
 from contest import OURS, best_alternating, host_seconds, time_interleaved
-from fusion_programs import PROGRAMS, Maker, chain
+from fusion_programs import PROGRAMS, Maker, adam, chain
 from rows_cpu import time_in_turn
 from sweep import SECONDS_A_CASE
 from table import Line, at_least, at_most, figure, row
 
 COMPILED = "torch.compile"
 LOAD = f"dofile [==[{BENCH / 'fusion.lua'}]==]"
-SLOW_TO_COMPILE = "adam"  # torch.compile takes several times as long over it as over any other
+TRIVIAL = "local gpu = require 'gpu'; gpu.fuse(function(x) return x + 1 end)(gpu.ones(128))"
 FIRST_CALLS = 3
+PARAMETERS_A_CALL = 20  # two of adam's layers
 
 
 def mapped(function, value):
@@ -55,7 +56,18 @@ def bind(lua, name, arguments):
 
 
 def compiled(function):
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    """Adam is compiled for a part of its parameters, and called on each part in turn.
+
+    All at once they compile for longer than all the other programs together, and no one kernel takes so many arrays.
+    """
+    whole = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def in_parts(*arguments):
+        *lists, rate = arguments
+        for first in range(0, len(lists[0]), PARAMETERS_A_CALL):
+            whole(*(items[first : first + PARAMETERS_A_CALL] for items in lists), rate)
+
+    return in_parts if function is adam else whole
 
 
 def compare(side, results, references, tolerance):
@@ -95,7 +107,7 @@ class Case:
 
 def all_cases(contest):
     """The slowest to compile come first, so that the others compile beside them."""
-    names = sorted(PROGRAMS, key=lambda name: name != SLOW_TO_COMPILE)
+    names = sorted(PROGRAMS, key=lambda name: name != "adam")
     return [(name, size) for name in names if contest.wants(name) for size in PROGRAMS[name].sizes]
 
 
@@ -191,10 +203,10 @@ def first_calls(contest):
 
     names = list(PROGRAMS)
     random.Random(contest.options.seed).shuffle(names)
-    names.sort(key=lambda name: name == SLOW_TO_COMPILE)
-    trivial, times = torch.ones(128, device="cuda"), {}
+    trivial, times, start_ups = torch.ones(128, device="cuda"), {}, []
+    contest.announce("a trivial program")
     with fresh_cache():
-        compiled(lambda x: x + 1)(trivial)
+        their_start = first_call(lambda: compiled(lambda x: x + 1)(trivial))
     for name in names[: contest.options.cases or FIRST_CALLS]:
         case = Case(name, PROGRAMS[name].sizes[0], "cuda")
         contest.announce(case.label)
@@ -203,12 +215,14 @@ def first_calls(contest):
             patch.dict(os.environ, GPUTILE_CACHE=cache),
             closing(State()) as lua,
         ):
-            lua.run("local gpu = require 'gpu'; gpu.fuse(function(x) return x + 1 end)(gpu.ones(128))")
+            start_ups.append(first_call(lambda: lua.run(TRIVIAL)))
             ours = first_call(bind(lua, name, case.our_inputs()))
         with fresh_cache():
             theirs = first_call(lambda: compiled(case.program.function)(*case.inputs))  # noqa: B023
         times[case.label] = {OURS: ours, COMPILED: theirs}
-    return summary(contest, COMPILED, times, at_least(2), at_least(2))
+    peers = {COMPILED: their_start * 1e3}
+    start = Line(f"{contest.row.name}, trivial", start_ups[0] * 1e3, "ms", at_most(0.5, COMPILED), peers, "x + 1")
+    return [*summary(contest, COMPILED, times, at_least(2), at_least(2)), start]
 
 
 @row("fusion-host", "fusion")
