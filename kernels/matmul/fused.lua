@@ -33,9 +33,14 @@ local FEW_ROWS_ON_CPU = 12
 -- Appends the operands' tiles to `values`, and gives them all.
 local function with_operands(values, list, load, outs)
   for _, operand in ipairs(list) do
-    values[#values + 1] = operand.out and load(outs[operand.out])
-      or operand.repeats and load(operand.value, table.unpack(operand.repeats))
-      or operand.value
+    -- Not by `and` and `or`, to which a tile of bools would be a condition.
+    if operand.out then
+      values[#values + 1] = load(outs[operand.out])
+    elseif operand.repeats then
+      values[#values + 1] = load(operand.value, table.unpack(operand.repeats))
+    else
+      values[#values + 1] = operand.value
+    end
   end
   return table.unpack(values)
 end
@@ -73,7 +78,10 @@ end
 
 local function computed_row(fusion, row, depth)
   return function(step)
-    local function load(x, _, repeats) return repeats and x[1][1] or x[1]:load(step, depth) end
+    local function load(x, _, repeats)
+      if repeats then return x[1][1] end
+      return x[1]:load(step, depth)
+    end
     local x = fusion.prologue(with_operands({ row:load(step, depth) }, fusion.prologue_operands, load))
     return gpu.where(row:inside(step, depth), x, 0)
   end

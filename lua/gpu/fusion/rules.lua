@@ -252,7 +252,7 @@ end
 function RULES.cat(lowering, call, pieces, axis)
   local target = call.results[1]
   axis = axis_of(type(axis) == "number" and axis or 1, #target.shape)
-  if #pieces <= MOST_PIECES then
+  if #pieces > 1 and #pieces <= MOST_PIECES then
     return add(lowering, { kind = "cat", shape = target.shape, inputs = pieces, axis = axis }, target)
   end
   local done = 0

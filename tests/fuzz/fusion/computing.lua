@@ -90,7 +90,7 @@ way(2, function(w)
   local x = w:value()
   if w:chance(30) then return w:inexact("%s %s %s", x, w:pick "* / + -", w:pick "0.1 1.7 3") end
   local y = positive(w, w:partner(x))
-  return w:chance(70) and w:inexact("%s / %s", x, y) or w:inexact(w:pick { "gpu.atan2(%s, %s)", "%s + %s ^ 0.7" }, x, y)
+  return w:chance(70) and w:inexact("%s / %s", x, y) or w:inexact(w:pick { "gpu.atan2(%s, %s)", "%s ^ 0.7" }, y, x)
 end)
 
 way(3, function(w)

@@ -1,0 +1,28 @@
+-- Array programs that once went wrong when fused. fusion/script.lua says how they are written.
+local judge = require "fuzz.fusion.judge"
+local support = require "support"
+
+local programs = {}
+
+programs["a cat of one piece, along an axis of one element"] = [[
+local function f(a1)
+  v2 = gpu.cat({ a1 }, 2)
+  return v2 + 1
+end
+call(f, input("f32", { 2, 1, 4 }, 0))
+]]
+
+programs["a mask in a product's epilogue and in its prologue"] = [[
+local function f(a1, a2, a3, a4)
+  v5 = gpu.where(a4, a1, 2)
+  v6 = gpu.matmul(v5, a2)
+  return gpu.where(a3, v6, 1)
+end
+call(f, input("f32", { 1, 8 }, 0), input("f32", { 8, 5 }, 9), input("bool", { 5 }, 3), input("bool", { 8 }, 5))
+]]
+
+support.each_device("fused, as unfused,", function(device)
+  for title, source in pairs(programs) do
+    it(title, function() assert.is_nil(judge(source, device)) end)
+  end
+end)
