@@ -53,7 +53,7 @@ local function multiply(a, bs, cs, plan, i, j, first, last, row_step, finish)
     for n in ipairs(bs) do
       sums[n] = gpu.zeros({ plan.rows, plan.dots and plan.depth // ALIGNED or plan.columns }, plan.sums)
     end
-    for k = from, to do
+    local function step(k)
       local along = (k - 1) * plan.depth + 1
       local x = row_step and row_step(k) or load(a, top, along, TM, plan.depth)
       for n, b in ipairs(bs) do
@@ -64,6 +64,13 @@ local function multiply(a, bs, cs, plan, i, j, first, last, row_step, finish)
           local p, q = pair(plan.sums == "i64" and x:astype "i64" or x, y)
           sums[n] = gpu.mma(p, q, sums[n], { tf32 = plan.tf32 })
         end
+      end
+    end
+    if plan.one_step then
+      step(1)
+    else
+      for k = from, to do
+        step(k)
       end
     end
     return sums

@@ -62,6 +62,7 @@ end
 ---@field cluster integer[]? of blocks that share their loads
 ---@field warps integer?
 ---@field stages integer?
+---@field one_step boolean? the depth covers K, so there is no loop, and a CPU multiplies straight into the result
 ---@field overlap boolean? the last tile each way moves back, to end where the result does
 
 -- A table that forgets what has not been put in it for long. Planning takes longer than a small product does.

@@ -207,14 +207,14 @@ static void load_folded(const TileAccess *access, const Thread *thread, Copy *bo
 }
 
 // An access mostly moves on as far as it did the last time. Only boxes that are evenly spaced rows are foreseen.
-static void foresee(const TileAccess *access, Thread *thread, const char *first, const Copy *box, const I64 *strides) {
+static void foresee(const TileAccess *access, Thread *thread, const char *first, const I64 *sides, const I64 *strides) {
   unsigned room = (unsigned)thread->launch->program->foresights;
   if (!thread->streams || !access->previous || !room) return;
   uintptr_t *previous = &AT(uintptr_t, access->previous), move = (uintptr_t)first - *previous;
   *previous = (uintptr_t)first;
-  Foresight next = {(uintptr_t)first + move, .rows = 1, .bytes = box->bytes};
-  for (int axis = box->rank - 1; axis >= 0; axis--) {
-    int side = (int)box->sides[axis];
+  Foresight next = {(uintptr_t)first + move, .rows = 1, .bytes = access->bytes};
+  for (int axis = access->rank; axis-- > 0;) {
+    int side = (int)sides[axis];
     if (strides[axis] == next.bytes || side == 1)
       next.bytes *= side;
     else if (next.rows == 1)
@@ -237,7 +237,7 @@ static bool run_load(const Step *step, Thread *thread) {
   Copy box;
   Clipped part = clip(access, thread, &box, false);
   bool whole = part.size == access->size, folds = view->valid && access->node->at.pad_mode != PAD_VALUE;
-  if (part.size) foresee(access, thread, part.array, &box, box.from);
+  if (part.size) foresee(access, thread, part.array, box.sides, box.from);
   if (access->loan) {
     Lent *lent = &AT(Lent, access->loan->slot);
     *lent = (Lent){whole || (part.tile == tile && !folds) ? part.array : NULL, .whole = whole};
@@ -260,7 +260,7 @@ void store_box(const TileAccess *store, Thread *thread) {
   Copy box;
   Clipped part = clip(store, thread, &box, true);
   if (!part.size || !AT(BOOL, store->mask.offset)) return;
-  foresee(store, thread, part.array, &box, box.to);
+  foresee(store, thread, part.array, box.sides, box.to);
   const char *from = part.tile;
   if (store->source.loan) {
     I64 strides[MAX_RANK];
@@ -281,7 +281,7 @@ bool store_rows(const TileAccess *store, Thread *thread, int columns, RowsPart *
   Copy box;
   Clipped part = clip(store, thread, &box, true);
   if (part.tile != thread->frame + store->tile.offset || !AT(BOOL, store->mask.offset)) return false;
-  foresee(store, thread, part.array, &box, box.to);
+  foresee(store, thread, part.array, box.sides, box.to);
   rows->rows.first = part.array;
   return find_rows_part(&store->tile.shape, box.sides, box.to, store->bytes, columns, rows);
 }

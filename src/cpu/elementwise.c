@@ -88,17 +88,17 @@ static bool as_rows(const Location *value, int split, LoopOperand *operand) {
 static int choose_split(const Location *operands, Link *link, int wanted) {
   const Shape *shape = &operands[0].shape;
   int best = 0, most = -1, size = shape_size(shape);
-  for (int split = 0, columns = size; !split || columns % STRIP == 0; columns /= shape->sides[split++]) {
+  for (int split = 0, rows = 1, columns = size; !split || columns % STRIP == 0;
+       rows *= shape->sides[split], columns /= shape->sides[split++]) {
     int score = columns == wanted;
     for (int i = 0; i < link->count; i++) score += 2 * as_rows(&operands[i], split, &link->operands[i]);
     if (score >= most) {
       most = score;
       best = split;
-      link->columns = columns;
+      link->rows = rows, link->columns = columns;
     }
     if (split == shape->rank) break;
   }
-  link->rows = size / link->columns;
   return best;
 }
 

@@ -41,7 +41,13 @@ local function summary_of(launch)
       bytes = bytes + (x.shape and regions.footprint(x) * core.element_bytes[x.buffer.dtype] or 0)
     end
   end
-  return { run = launch.run, calls = calls, blamed = blamed or calls[#calls], bytes = not launch.makes_results and bytes or nil, reason = launch.reason }
+  return {
+    run = launch.run,
+    calls = calls,
+    blamed = blamed or calls[#calls],
+    bytes = not launch.makes_results and bytes or nil,
+    reason = launch.reason,
+  }
 end
 
 local function append(launch, field, item)
