@@ -76,8 +76,11 @@ local function store_result(out, group, total, acc, fusion)
   local outs, values = { out, table.unpack(fusion.more_outs) }, {}
   for n, operand in ipairs(fusion.operands) do
     local array = operand.out and outs[operand.out] or operand.array
-    values[n] = array and load_like_result(array, group, #acc, acc.shape[2], operand.same_rows, operand.same_columns)
-      or operand.number
+    if array then
+      values[n] = load_like_result(array, group, #acc, acc.shape[2], operand.same_rows, operand.same_columns)
+    else
+      values[n] = operand.number
+    end
   end
   for n, tile in ipairs { fusion.epilogue(result, table.unpack(values)) } do
     store_tile(outs[n], group, gpu.broadcast(tile, acc.shape))

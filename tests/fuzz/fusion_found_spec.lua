@@ -21,6 +21,22 @@ end
 call(f, input("f32", { 1, 8 }, 0), input("f32", { 8, 5 }, 9), input("bool", { 5 }, 3), input("bool", { 8 }, 5))
 ]]
 
+programs["a mask in attention's epilogue"] = [[
+local function f(a1, a2, a3)
+  r4 = gpu.attention(a1, a2, a2)
+  return gpu.where(a3, r4, a1)
+end
+call(f, input("f32", { 2, 1, 3, 16 }, 1), input("f32", { 2, 1, 4, 16 }, 9), input("bool", { 16 }, 5))
+]]
+
+programs["an argmin of rows that take a loop"] = [[
+local function f(a1)
+  v2 = a1 * a1
+  return v2:argmin(-1)
+end
+call(f, input("f32", { 3, 70001 }, 0))
+]]
+
 support.each_device("fused, as unfused,", function(device)
   for title, source in pairs(programs) do
     it(title, function() assert.is_nil(judge(source, device)) end)

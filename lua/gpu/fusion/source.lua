@@ -330,7 +330,8 @@ function Source:accumulate(value)
   end
   local place = define(self.body, {}, ('gpu.full(%s, math.maxinteger, "i64")'):format(shape))
   local both, better = total .. ", " .. place, "helpers.better." .. op
-  lines[#lines + 1] = ("%s = %s(%s, %s, %s)"):format(both, better, both, tile, self:along(value.axes[1], "positions"))
+  local positions = self:along(value.axes[1], "positions") -- which adds a line
+  lines[#lines + 1] = ("%s = %s(%s, %s, %s)"):format(both, better, both, tile, positions)
   local ending = "select(2, gpu.reduce({ %s }, %d, %s, { %s, math.maxinteger }))"
   return function() define(self.body, value, ending:format(both, self.places[value.axes[1]], better, identity)) end
 end

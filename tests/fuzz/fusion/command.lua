@@ -42,8 +42,8 @@ function fusion.file(path)
   local source = assert(io.open(path)):read("a"):gsub("%f[^\n%z]%-%-[^\n]*\n?", "")
   local verdict = verdict_of(source)
   if verdict ~= "same" then
-    -- An error in Lua itself means that a line was dropped which another needs.
-    local function kind(text) return text:match "^[^:]*" .. (text:match "nil value" or "") end
+    -- The kind of failure and the start of any message, or a smaller program could fail for another reason.
+    local function kind(text) return (text:match "^.-error: .-: %a+ ?%a*" or text:match "^[^:]*"):gsub("%d", "") end
     source = shrink(source, function(text) return kind(verdict_of(text)) == kind(verdict) end)
     verdict = verdict_of(source)
   end

@@ -205,7 +205,9 @@ way(4, function(w)
   local x = w:value(has_axes)
   if not x then return end
   local axis, parts = w:axis(x), { x.name }
-  local function joins(y) return Writer.list(Writer.with(y.shape, axis, x.shape[axis])) == Writer.list(x.shape) end
+  local function joins(y)
+    return y.ndim == x.ndim and Writer.list(Writer.with(y.shape, axis, x.shape[axis])) == Writer.list(x.shape)
+  end
   for _ = 1, w:pick { 0, 1, 1, 1, 2, 4 } do
     local part = w:chance(60) and w:value(joins) or w:argument(w:any_dtype(), Writer.with(x.shape, axis, w:any_side()))
     table.insert(parts, w:random(#parts + 1), (part or x).name)

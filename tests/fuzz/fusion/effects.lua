@@ -70,7 +70,9 @@ way(3, function(w)
   local x = exact_target(w, has_axes)
   if not x then return end
   local index = w:pick { 1, 2, "#" .. x.name }
-  if x.ndim > 1 and w:chance(50) then return w:statement("%s[%s] = %s[1]", x, index, w:exact_value(has_axes)) end
+  if x.ndim > 1 and w:chance(50) then
+    return w:statement("%s[%s] = %s[1]", x, index, w:exact_value(function(y) return y.ndim > 1 end))
+  end
   if x.ndim == 1 and w:chance(40) then -- the table counts as it is at the call
     return w:statement("do local t = { 1, 0 }; %s:slice(1, 1, 2):copy(t); t[1] = 3 end", x)
   end
