@@ -89,7 +89,8 @@ build/obj/embedded.o build/obj/cli/embedded.o: %.o: %.c
 	$(CC) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
 
 prerequisites:
-	@pkg-config --exists libedit $(PACKAGES) && $(CC) $(CPPFLAGS) -x c++ -include rapidjson/rapidjson.h -E /dev/null >/dev/null || \
+	@pkg-config --exists libedit $(PACKAGES) && \
+	  $(CC) $(CPPFLAGS) -x c++ -include rapidjson/rapidjson.h -include zip.h -include csv.h -E /dev/null >/dev/null || \
 	  { echo "A library is missing: run 'make deps'." >&2; exit 1; }
 	@echo LUA_VERSION_NUM | $(CC) $(LUA_CFLAGS) -include lua.h -E -P - | tail -n 1 | grep -qx 504 || \
 	  { echo "gputile compiles Lua 5.4's bytecode, so it needs the headers of Lua 5.4 and no other." >&2; exit 1; }

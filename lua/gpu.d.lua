@@ -249,7 +249,7 @@
 --- Joined along an axis, by default the first.
 ---@field cat fun(list: gpu.Value[], axis?: integer|gpu.Out, options?: gpu.Out): gpu.Value
 ---@field map fun(f: function, ...: any): gpu.Array, ... # Runs f on the elements of broadcast arrays, as one kernel.
---- Reads .npy, .safetensors or an index of its shards, JSON, PNG or JPEG. Safetensors' metadata is a second result.
+--- Reads .npy, .npz, CSV, JSON, PNG, JPEG, or .safetensors or an index of its shards, and then their metadata.
 ---@field read fun(path: string, options?: { device: string?, dtype: gpu.Dtype?, [string]: any }): any, table?
 ---@field write fun(path: string, x: gpu.Array|table, options?: table) # Writes the format that the extension names.
 ---@field show fun(a: gpu.Array) # Draws an image or a heat map in the terminal.

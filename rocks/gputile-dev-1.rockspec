@@ -16,6 +16,8 @@ Installs the module `gpu` and the interpreter `gputile`.]],
 }
 supported_platforms = { "linux" }
 dependencies = { "lua >= 5.4, < 5.5" }
+-- Only their headers: the libraries are opened on first use.
+external_dependencies = { LIBZIP = { header = "zip.h" }, LIBCSV = { header = "csv.h" } }
 build = {
   type = "make",
   build_target = "build/gpu.so build/gputile",

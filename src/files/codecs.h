@@ -24,6 +24,19 @@ void *push_new_array(lua_State *L, DType dtype, int rank, const int64_t *shape);
 Strided check_array(lua_State *L, int index, DType *dtype, size_t *count);
 DType check_dtype(lua_State *L, int index);
 
+// A shared library that is opened on first use. Both lists end in NULL.
+typedef struct Library {
+  const char *name;
+  const char *const *files;
+  const char *const *functions;
+} Library;
+
+// With a list of functions, these make a Library's `functions`, and the members of a struct for their addresses.
+#define LIBRARY_NAME(function) #function,
+#define LIBRARY_POINTER(function) __typeof__(function) *function;
+
+void open_library(lua_State *L, const Library *library, void *functions);
+
 // The EXIF orientation, 1 to 8, in a block that starts with a TIFF header.
 int exif_orientation(lua_State *L, const uint8_t *block, size_t bytes);
 
@@ -37,6 +50,15 @@ const uint8_t *push_contents(lua_State *L, int index, size_t *bytes);
 int output_create(lua_State *L);
 // Appends to the output at `index`.
 void output_add(lua_State *L, int index, const void *data, size_t bytes);
+FILE *output_file(lua_State *L, int index);
+
+// open_archive(input, most_members): a ZIP archive, which must be closed before its input, and the list of its members'
+// {name, bytes, packed_bytes, method, encrypted}. The sizes are claims, and floats so that no sum of them can wrap.
+int archive_open(lua_State *L);
+// select_member(archive, place): makes the archive an input with that member's bytes.
+int archive_select(lua_State *L);
+// write_archive(output, members, compress): each is {name, bytes, next_piece}, whose function gives strings, then nil.
+int archive_write(lua_State *L);
 
 // decode(input): the {height, width, channels} pixels as stored, and their EXIF orientation.
 // encode(output, pixels, quality): only JPEG has a quality.
@@ -47,6 +69,24 @@ int encode_jpeg(lua_State *L);
 
 // decode_json(text, most_values): its value, in which null is false; or nil, what is wrong, and at which offset.
 int decode_json(lua_State *L);
+
+// A table's text has no zero byte. Its dialect is {separator, quotes, first_line, missing}, and blank rows never count.
+// table_rows(text, dialect, most_rows, most_cells): its first rows, up to any that is malformed. Each is a list of
+// strings, cut off one past `most_cells`, with {line, last_line, after_blank}.
+int table_rows(lua_State *L);
+// table_survey(text, dialect, width, least_cells): what each column holds, as lua/gpu/files/csv/kinds.lua describes it,
+// and the number of rows.
+int table_survey(lua_State *L);
+// table_columns(text, dialect, kinds, rows): an array on the CPU or a list of strings for each {dtype, mark}. The kinds
+// and the number of rows must come from a survey of the same text.
+int table_columns(lua_State *L);
+// means_missing(text): whether a cell is empty, or one of the usual words for no value.
+int table_means_missing(lua_State *L);
+
+// read_numeral(text, decimal_mark): a float, or nothing.
+int numerals_read(lua_State *L);
+// spell_numerals(array, decimal_mark): a list of strings that read back as the same values. NaN is empty.
+int numerals_spell(lua_State *L);
 
 // rescale(pixels, dtype): the same brightness in another dtype, clamped between black and white. NaN is black.
 int levels_rescale(lua_State *L);

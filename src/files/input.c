@@ -1,50 +1,50 @@
 // A file open for reading. Its bytes are copied and never mapped, so nothing that is later done to it reaches an array.
+#include "files/input.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "files/codecs.h"
 #include "ir/ir.h"
 
 #define INPUT "gpu.codecs.input"
 
-typedef struct Input {
-  bool is_open;
-  int descriptor;
-  size_t bytes;
-  struct timespec modified;
-} Input;
-
-static const Input *check_input(lua_State *L, int index) {
-  const Input *input = luaL_checkudata(L, index, INPUT);
-  if (!input->is_open) codec_fail(L, "it is closed");
+Input *check_input(lua_State *L, int index) {
+  Input *input = luaL_checkudata(L, index, INPUT);
+  if (!input->ops) codec_fail(L, "it is closed");
   return input;
 }
 
-// A file that has changed since it was opened would give parts of two versions.
-static void read_exactly(lua_State *L, const Input *input, void *to, size_t offset, size_t bytes) {
-  size_t done = 0;
-  while (done < bytes) {
+static _Noreturn void fail_changed(lua_State *L) { codec_fail(L, "it changed while it was being read"); }
+
+void check_unchanged(lua_State *L, const Input *input) {
+  struct stat now;
+  if (fstat(input->descriptor, &now)) codec_fail(L, "%s", strerror(errno));
+  if ((size_t)now.st_size != input->file_bytes || now.st_mtim.tv_sec != input->modified.tv_sec ||
+      now.st_mtim.tv_nsec != input->modified.tv_nsec)
+    fail_changed(L);
+}
+
+static void fetch_file(lua_State *L, Input *input, void *to, size_t offset, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
     ssize_t count = pread(input->descriptor, (char *)to + done, bytes - done, (off_t)(offset + done));
-    if (!count) break;
+    if (!count) fail_changed(L);
     if (count > 0)
       done += (size_t)count;
     else if (errno != EINTR)
       codec_fail(L, "%s", strerror(errno));
   }
-  struct stat now;
-  if (fstat(input->descriptor, &now)) codec_fail(L, "%s", strerror(errno));
-  if (done < bytes || (size_t)now.st_size != input->bytes || now.st_mtim.tv_sec != input->modified.tv_sec ||
-      now.st_mtim.tv_nsec != input->modified.tv_nsec)
-    codec_fail(L, "it changed while it was being read");
+  check_unchanged(L, input);
 }
 
+static void close_file(Input *input) { close(input->descriptor); }
+
 const uint8_t *push_contents(lua_State *L, int index, size_t *bytes) {
-  const Input *input = check_input(L, index);
+  Input *input = check_input(L, index);
   uint8_t *contents = lua_newuserdatauv(L, input->bytes, 0);
-  read_exactly(L, input, contents, 0, input->bytes);
+  input->ops->fetch(L, input, contents, 0, input->bytes);
   *bytes = input->bytes;
   return contents;
 }
@@ -56,12 +56,12 @@ static int input_length(lua_State *L) {
 
 // Fewer bytes than asked for, where the file ends.
 static int input_read(lua_State *L) {
-  const Input *input = check_input(L, 1);
+  Input *input = check_input(L, 1);
   size_t offset = (size_t)luaL_checkinteger(L, 2), bytes = (size_t)luaL_checkinteger(L, 3);
   if (offset > input->bytes) offset = input->bytes;
   if (bytes > input->bytes - offset) bytes = input->bytes - offset;
   luaL_Buffer text;
-  read_exactly(L, input, luaL_buffinitsize(L, &text, bytes), offset, bytes);
+  input->ops->fetch(L, input, luaL_buffinitsize(L, &text, bytes), offset, bytes);
   luaL_pushresultsize(&text, bytes);
   return 1;
 }
@@ -73,7 +73,7 @@ static void swap_bytes(void *data, size_t count, int width) {
 }
 
 static int input_array(lua_State *L) {
-  const Input *input = check_input(L, 1);
+  Input *input = check_input(L, 1);
   size_t offset = (size_t)luaL_checkinteger(L, 2);
   DType dtype = check_dtype(L, 3);
   lua_Integer rank = luaL_len(L, 4);
@@ -97,7 +97,7 @@ static int input_array(lua_State *L) {
   size_t count = 0;
   uint8_t *data = is_new ? push_new_array(L, dtype, (int)rank, shape) : check_array(L, 6, &dtype, &count).data;
   luaL_argcheck(L, is_new || count * (size_t)dtype_bytes(dtype) == bytes, 6, "it has another size");
-  read_exactly(L, input, data, offset, bytes);
+  input->ops->fetch(L, input, data, offset, bytes);
   if (big_endian) swap_bytes(data, bytes / width, (int)width);
   // Kernels count on a bool being 0 or 1.
   for (size_t i = 0; dtype == DTYPE_BOOL && i < bytes; i++) data[i] = data[i] != 0;
@@ -106,15 +106,20 @@ static int input_array(lua_State *L) {
 
 static int input_close(lua_State *L) {
   Input *input = lua_touserdata(L, 1);
-  if (input->is_open) close(input->descriptor);
-  input->is_open = false;
+  if (input->ops) input->ops->close(input);
+  input->ops = NULL;
   return 0;
 }
 
-int input_open(lua_State *L) {
+void *push_input(lua_State *L, size_t size) {
   static const luaL_Reg methods[] = {{"__len", input_length}, {"read", input_read}, {"array", input_array}, {0}};
+  return push_owner(L, INPUT, size, input_close, methods);
+}
+
+int input_open(lua_State *L) {
+  static const InputOps ops = {fetch_file, close_file};
   const char *path = luaL_checkstring(L, 1);
-  Input *input = push_owner(L, INPUT, sizeof *input, input_close, methods);
+  Input *input = push_input(L, sizeof *input);
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a pipe must not keep us waiting
   if (descriptor < 0) codec_fail(L, "%s", strerror(errno));
 
@@ -128,6 +133,6 @@ int input_open(lua_State *L) {
     close(descriptor);
     codec_fail(L, "%s", problem);
   }
-  *input = (Input){true, descriptor, (size_t)status.st_size, status.st_mtim};
+  *input = (Input){&ops, (size_t)status.st_size, descriptor, (size_t)status.st_size, status.st_mtim};
   return 1;
 }

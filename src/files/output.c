@@ -27,6 +27,8 @@ static Output *check_output(lua_State *L, int index) {
   return output;
 }
 
+FILE *output_file(lua_State *L, int index) { return check_output(L, index)->file; }
+
 void output_add(lua_State *L, int index, const void *data, size_t bytes) {
   require(L, !bytes || fwrite(data, bytes, 1, check_output(L, index)->file) == 1);
 }

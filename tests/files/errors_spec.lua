@@ -48,7 +48,7 @@ describe("gpu.read", function()
     refuses("read", "No such file", path "missing.png")
     refuses("read", "it is a folder", path())
     refuses_bytes("it is empty", "")
-    refuses_bytes("is not .json, .npy, .safetensors, .png or .jpg", "<!DOCTYPE html>")
+    refuses_bytes("is not .json, .npy, .npz, .safetensors, .png or .jpg", "<!DOCTYPE html>")
     refuses_bytes("git lfs pull", "version https://git-lfs.example/spec/v1\n")
     refuses_bytes("UTF-16", "\xff\xfe{\0}\0")
     refuses_bytes("ZIP archive", "PK\3\4 and so on")
@@ -168,7 +168,7 @@ describe("gpu.write", function()
     local freed = bytes { 2, 2 }
     freed:free()
     for _, case in ipairs {
-      { "a.gif", "must end in .npy, .safetensors, .png or .jpg", bytes { 2, 2 } },
+      { "a.gif", "must end in .csv, .tsv, .npy, .npz, .safetensors, .png or .jpg", bytes { 2, 2 } },
       { "a.png", "not {4}", bytes { 4 } },
       { "a.png", ":permute {2, 3, 1}", bytes { 3, 8, 8 } },
       { "a.png", "the shape is {0, 2}", bytes { 0, 2 } },

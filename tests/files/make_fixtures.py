@@ -1,13 +1,17 @@
-"""Writes fixtures/ with other people's encoders: pip install numpy pillow pypng safetensors ml_dtypes
+"""Writes fixtures/ with other people's encoders: pip install numpy pandas pillow pypng safetensors ml_dtypes
 
 The specs compute the values of lossless files from the formulas here. For a JPEG they read NAME.npy, which holds
 what Pillow decodes.
 """
 
+import csv
+import json
 import os
+import zipfile
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import png
 from PIL import Image, ImageOps
 from safetensors.numpy import save_file
@@ -103,6 +107,41 @@ def write_arrays():
     save_file(model, "model.safetensors", metadata={"format": "pt"})
 
 
+def write_archives():
+    arrays = {"f32": ramp("f4"), "ids": ramp("i8"), "é/b": ramp("?"), "big": ramp(">f8"), "none": np.zeros((0, 3))}
+    arrays.update(scalar=np.float64(2.5), fortran=np.asfortranarray(ramp("i2")))
+    np.savez("stored.npz", ramp("u1"), **arrays)
+    np.savez_compressed("compressed.npz", ramp("u1"), **arrays)
+    np.savez("names.npz", x=ramp("f4"), names=np.array(["a", "bc"]))
+    with zipfile.ZipFile("finder.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.mkdir("data")
+        archive.write("f32.npy", "data/x.npy")
+        archive.writestr("__MACOSX/data/._x.npy", b"\0\5\26\7")
+
+
+def write_tables():
+    """weather.json holds what pandas reads from weather.csv; the others are that table in other dialects."""
+    frame = pd.DataFrame(
+        {
+            "date": ["2024-01-02", "2024-01-03", "2024-01-14", "2024-02-05", "2024-02-06"],
+            "station": ["Oslo", "Bergen, port", "Tromsø", 'say "hi"', "two\nlines"],
+            "count": [12, 1500, -7, 2**63 - 1, -(2**63)],
+            "temperature": [-3.5, 0.1 + 0.2, 1e-300, 1e22, np.inf],
+            "rain": [0.25, 1234.5, np.nan, 3.0, -0.0],
+        }
+    )
+    frame.to_csv("weather.csv", index=False)
+    frame.to_csv("weather.tsv", index=False, sep="\t", na_rep="NA")
+    frame.to_csv("weather_german.csv", index=False, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
+    frame.to_csv("weather_quoted.csv", index=False, quoting=csv.QUOTE_ALL)
+    with open("weather.json", "w") as file:
+        back = pd.read_csv("weather.csv", float_precision="round_trip")
+        json.dump([[name, back[name].dtype.kind, back[name].tolist()] for name in back], file)
+    np.savetxt("savetxt.csv", ramp("f8") / 4, delimiter=",", header="made by\nNumPy")
+
+
 write_pngs()
 write_jpegs()
 write_arrays()
+write_archives()
+write_tables()

@@ -42,7 +42,7 @@ sanitize-address sanitize-thread: sanitize-%:
 # ---- libFuzzer, on each of READERS in turn. An input that fails is left in build/fuzz. Leaks are sought at exit alone,
 # since Lua holds memory from one input to the next.
 
-READERS ?= npy safetensors
+READERS ?= npy safetensors npz csv safetensors.index.json
 READER_SECONDS ?= 1200
 FUZZ_FLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -57,6 +57,7 @@ fuzz-readers:
 	@$(call copy_tree,build/fuzz)
 	@$(MAKE) -s -C build/fuzz CC=clang CFLAGS='$(FUZZ_FLAGS)' LOOP_CFLAGS=-O0 \
 	  COVERAGE=-fsanitize=fuzzer-no-link build/fuzz_reader
+	@mkdir -p build/fuzz/shards && cp tests/files/fixtures/*.safetensors build/fuzz/shards
 	@cd build/fuzz && for reader in $(READERS); do \
 	  mkdir -p $$reader && cp tests/files/fixtures/*.$$reader $$reader && \
 	  READER=$$reader build/fuzz_reader -max_total_time=$(READER_SECONDS) -max_len=2048 -timeout=60 -malloc_limit_mb=256 \

@@ -13,8 +13,9 @@ local gpu = require "gpu"
 
 ---@class gpu.files.Format
 ---@field options table<string, true> those of `write`
+---@field read_options table<string, true>? besides those of every format
 ---@field read fun(input: gpu.files.Input, device: string, dtype: string?, options: table, path: string): any, table?
----@field write fun(output: gpu.files.Output, value: any, options: table)
+---@field write fun(output: gpu.files.Output, value: any, options: table, path: string)
 
 local common = {}
 
@@ -75,6 +76,13 @@ function common.check_options(options, allowed)
   return options
 end
 
+---@param options table
+---@param name string
+function common.check_flag(options, name)
+  local value = options[name]
+  if value ~= nil and type(value) ~= "boolean" then common.fail("%s must be true or false, not %s", name, value) end
+end
+
 ---@param shape integer[]
 ---@return string
 function common.shape_text(shape) return "{" .. table.concat(shape, ", ") .. "}" end
@@ -132,17 +140,24 @@ function common.check_exposure(pixels)
   common.fail("%s, up to %g: %s; or use :clamp(0, %d) if they are meant to be white", problem, greatest, cure, white)
 end
 
--- Calls `use` with the array's elements in row-major order on the CPU, where the codecs can reach them.
+-- Whether the array's elements lie in row-major order on the CPU, where the codecs can reach them.
 ---@param array gpu.Array
----@param use fun(elements: gpu.Array)
-function common.on_host(array, use)
+---@return boolean
+function common.is_on_host(array)
   local shape, strides, step, in_order = array.shape, array.strides, 1, true
   for axis = #shape, 1, -1 do
     in_order = in_order and (strides[axis] == step or shape[axis] == 1)
     step = step * shape[axis]
   end
-  if in_order and array.device == "cpu" then return use(array) end
-  local copy <close> = gpu.empty(shape, { dtype = array.dtype, device = "cpu" })
+  return in_order and array.device == "cpu"
+end
+
+-- Calls `use` with the array, or with a copy that is on the host.
+---@param array gpu.Array
+---@param use fun(elements: gpu.Array)
+function common.on_host(array, use)
+  if common.is_on_host(array) then return use(array) end
+  local copy <close> = gpu.empty(array.shape, { dtype = array.dtype, device = "cpu" })
   copy:copy(array)
   use(copy)
 end

@@ -1,32 +1,45 @@
 -- gpu.read and gpu.write: choosing the format, and saying which file failed.
 local codecs = require "gpu.codecs"
 local common = require "gpu.files.common"
+local csv = require "gpu.files.csv"
 local gpu = require "gpu"
 local image = require "gpu.files.image"
 local json = require "gpu.files.json"
 local npy = require "gpu.files.npy"
+local npz = require "gpu.files.npz"
 local safetensors = require "gpu.files.safetensors"
 local fail = common.fail
 
-local KNOWN = ".npy, .safetensors, .png or .jpg"
-local READ_OPTIONS = { device = true, dtype = true, format = true }
+local KNOWN = ".npy, .npz, .safetensors, .png or .jpg"
 
 ---@type table<string, gpu.files.Format>
-local EXTENSIONS = { npy = npy, safetensors = safetensors, png = image.png, jpg = image.jpeg, jpeg = image.jpeg }
+local EXTENSIONS = {
+  npy = npy,
+  npz = npz,
+  csv = csv,
+  tsv = csv,
+  safetensors = safetensors,
+  png = image.png,
+  jpg = image.jpeg,
+  jpeg = image.jpeg,
+}
 
 -- How a file starts, and its format or what to tell its owner. A .safetensors file starts with a length, which can
 -- look like any short signature, so it comes first.
 local SIGNATURES = {
   { safetensors.SIGNATURE, safetensors },
   { "^\x93NUMPY", npy },
+  { "^PK\3\4", npz },
+  { "^PK\5\6", npz },
   { "^\x89PNG\r\n\x1a\n", image.png },
   { "^\xff\xd8\xff", image.jpeg },
   { "^%s*[{[]", json },
   { "^%s+$", json },
   { "^\u{feff}", json },
   { "^\xff\xfe", "it is text in UTF-16: save it as UTF-8" },
+  { "^\xfe\xff", "it is text in UTF-16: save it as UTF-8" },
+  { "^\x1f\x8b", "it is compressed by gzip: unpack it first" },
   { common.LFS_POINTER, common.LFS_CURE },
-  { "^PK\3\4", "it is a ZIP archive, as .npz and PyTorch's files are: save it as .safetensors or .npy" },
   { "^RIFF....WEBP", "it is a WebP image: convert it to PNG or JPEG" },
   { "^\0...ftyp", "it is a HEIC or AVIF image, or a video: convert it to PNG or JPEG" },
   { "^GIF8", "it is a GIF image: convert it to PNG" },
@@ -44,7 +57,7 @@ local function sniff(input, named)
       return format == json and named or format
     end
   end
-  return named or fail("its content is not .json, %s", KNOWN)
+  return named or fail('its content is not .json, %s; if it is a table, pass {format = "csv"}', KNOWN)
 end
 
 -- The second results of `read`, so that gpu.write(to, gpu.read(from)) does not take one for its options.
@@ -55,6 +68,7 @@ local is_metadata = setmetatable({}, { __mode = "k" })
 ---@return string?
 local function format_by_name(path)
   local name = path:lower()
+  if name:find "%.[ct]sv$" then return "csv" end
   return name:find "%.safetensors%.index%.[%w.]*json$" and "shards" or nil
 end
 
@@ -64,10 +78,14 @@ end
 ---@return table? metadata
 local function read(path, options)
   local chosen = type(options) == "table" and options.format or nil
-  if chosen and chosen ~= "json" then fail('format must be "json", not %s', chosen) end
+  if chosen and chosen ~= "json" and chosen ~= "csv" then fail('format must be "csv" or "json", not %s', chosen) end
   local name = chosen or format_by_name(path)
   local named = name and require("gpu.files." .. name)
-  options = common.check_options(options, READ_OPTIONS)
+  local allowed = { device = true, dtype = true, format = true }
+  for option in pairs(named and named.read_options or {}) do
+    allowed[option] = true
+  end
+  options = common.check_options(options, allowed)
   -- An empty array has the module check both options, and settle the device, before any work is done.
   local sample <close> = gpu.empty(0, { device = options.device, dtype = options.dtype })
   local input <close> = codecs.open(path)
@@ -81,11 +99,11 @@ end
 ---@param value any
 ---@param options any
 local function write(path, value, options)
-  local format = EXTENSIONS[path:lower():match "%.(%w+)$"] or fail("its name must end in %s", KNOWN)
+  local format = EXTENSIONS[path:lower():match "%.(%w+)$"] or fail("its name must end in .csv, .tsv, %s", KNOWN)
   if is_metadata[options] then options = format.options.metadata and { metadata = options } or nil end
   options = common.check_options(options, format.options)
   local output <close> = codecs.create(path)
-  format.write(output, value, options)
+  format.write(output, value, options, path)
   output:commit()
 end
 

@@ -17,6 +17,7 @@ local DTYPES = {
 ---@return string header
 ---@return integer data_offset
 local function read_header(input)
+  if input:read(0, #MAGIC) ~= MAGIC then fail "it is not a .npy file" end
   local start = input:read(#MAGIC, 6)
   if #start < 6 then fail "it is truncated within its header" end
   local version = start:byte()
@@ -49,10 +50,9 @@ local function parse_shape(header)
 end
 
 ---@param input gpu.files.Input
----@param device string
----@param wanted string?
----@return any
-local function read(input, device, wanted)
+---@param others_may_follow boolean?
+---@return gpu.files.Stored
+local function describe(input, others_may_follow)
   local header, offset = read_header(input)
   if field(header, "descr", "(.)") == "[" then fail "it holds records: save each field as an array of its own" end
   local descr = field(header, "descr", "['\"]([^'\"]*)['\"]")
@@ -64,21 +64,29 @@ local function read(input, device, wanted)
   if order ~= "True" and order ~= "False" then fail "its header has no valid 'fortran_order'" end
   local shape = parse_shape(header)
 
-  -- NumPy can append further arrays to a file; as there, the first is the one read.
   local needed, present = common.byte_count(shape, dtype), #input - offset
-  if needed > present or needed < present and input:read(offset + needed, #MAGIC) ~= MAGIC then
+  if
+    needed > present or needed < present and not (others_may_follow and input:read(offset + needed, #MAGIC) == MAGIC)
+  then
     local problem = needed > present and "it is truncated" or "it is longer than its header says"
     fail("%s: %s %.99s takes %.0f bytes, and it has %d", problem, dtype, common.shape_text(shape), needed, present)
   end
 
   local stored = { offset = offset, dtype = dtype, shape = shape }
   stored.big_endian, stored.column_major = descr:sub(1, 1) == ">", order == "True" and #shape > 1
-  return elements.load(input, stored, device, wanted)
+  return stored
 end
 
----@param output gpu.files.Output
+-- NumPy can append further arrays to a file; as there, the first is the one read.
+---@param input gpu.files.Input
+---@param device string
+---@param wanted string?
+---@return any
+local function read(input, device, wanted) return elements.load(input, describe(input, true), device, wanted) end
+
 ---@param array gpu.Array
-local function write(output, array)
+---@return string bytes all that goes before the elements
+local function encode_header(array)
   common.check_array(array, "the value")
   local code = common.key_of(DTYPES, array.dtype)
     or fail('NumPy has no %s: write a .safetensors file, or use :astype "f32"', array.dtype)
@@ -89,9 +97,14 @@ local function write(output, array)
     array.ndim == 1 and "," or ""
   )
   local padding = -(#MAGIC + 4 + #header + 1) % ALIGNMENT
-  output:write(MAGIC .. string.pack("<BBs2", 1, 0, header .. (" "):rep(padding) .. "\n"))
+  return MAGIC .. string.pack("<BBs2", 1, 0, header .. (" "):rep(padding) .. "\n")
+end
+
+---@param output gpu.files.Output
+---@param array gpu.Array
+local function write(output, array)
+  output:write(encode_header(array))
   common.on_host(array, function(data) output:write(data) end)
 end
 
----@type gpu.files.Format
-return { options = {}, read = read, write = write }
+return { options = {}, read = read, write = write, describe = describe, header = encode_header }

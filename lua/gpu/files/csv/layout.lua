@@ -1,0 +1,168 @@
+-- Where a table lies in its text: the separator, what stands above it, and its header.
+local cells = require "gpu.files.csv.cells"
+local codecs = require "gpu.codecs"
+local common = require "gpu.files.common"
+local fail = common.fail
+
+local SAMPLE_ROWS = 200
+-- Of two that fit equally, the first wins: cells often hold commas, and seldom tabs.
+local SEPARATORS = { "\t", ";", ",", "|" }
+
+---@class gpu.files.Dialect
+---@field separator string
+---@field quotes boolean
+---@field first_line integer?
+---@field missing table<string, true>?
+
+---@class gpu.files.Row
+---@field [integer] string
+---@field line integer
+---@field last_line integer
+---@field after_blank boolean
+
+local layout = {}
+
+---@param text string
+---@param dialect gpu.files.Dialect
+---@return gpu.files.Row[]
+function layout.sample(text, dialect) return codecs.table_rows(text, dialect, SAMPLE_ROWS, cells.MAX_COLUMNS) end
+
+-- The place of a row's last cell that is not empty.
+---@param row string[]
+---@return integer
+function layout.extent(row)
+  local last = #row
+  while row[last] == "" do
+    last = last - 1
+  end
+  return last
+end
+
+-- The commonest number of cells in a row, and how many rows have it.
+---@param rows gpu.files.Row[]
+---@param least integer
+---@return integer width, integer count
+local function usual_width(rows, least)
+  local counts, width, most = {}, 1, 0
+  for _, row in ipairs(rows) do
+    counts[#row] = (counts[#row] or 0) + 1
+    if #row >= least and counts[#row] >= most then
+      width, most = #row, counts[#row]
+    end
+  end
+  return width, most
+end
+
+-- The separator that splits the most rows alike. Unless it splits the first row, the last two or half of all, there is
+-- just one column.
+---@param text string
+---@param dialect gpu.files.Dialect
+---@return string?
+function layout.find_separator(text, dialect)
+  local best, most = nil, 0
+  for _, separator in ipairs(SEPARATORS) do
+    local rows =
+      layout.sample(text, { separator = separator, quotes = dialect.quotes, first_line = dialect.first_line })
+    local _, count = usual_width(rows, 2)
+    local _, unsplit = usual_width(rows, 1)
+    if count > most and (#rows[1] > 1 or count >= unsplit or #rows[#rows] > 1 and #rows[#rows - 1] > 1) then
+      best, most = separator, count
+    end
+  end
+  return best
+end
+
+-- The first row after a blank one, if all those from `first` to there are narrower than it and the next: details of an
+-- export, such as its date.
+---@param rows gpu.files.Row[]
+---@param first integer
+---@return integer?
+local function after_details(rows, first)
+  local widest = layout.extent(rows[first])
+  for i = first + 1, #rows do
+    local extent = layout.extent(rows[i])
+    if rows[i].after_blank and extent > widest and #(rows[i + 1] or rows[i]) >= extent then return i end
+    widest = math.max(widest, extent)
+  end
+end
+
+-- The place of the table's first row, below any titles, comments and details.
+---@param rows gpu.files.Row[]
+---@return integer
+function layout.find_start(rows)
+  local width, first, widest = usual_width(rows, 1), 1, 0
+  for _, row in ipairs(rows) do
+    widest = math.max(widest, layout.extent(row))
+  end
+  while first < #rows do
+    local row = rows[first]
+    local is_title = layout.extent(row) == 1 and width > 1 and widest > 1 and not cells.is_number(row[1])
+    local is_comment = row[1]:find "^#" and (#row ~= width or rows[first + 1][1]:find "^#")
+    local later = (is_title or is_comment) and first + 1 or after_details(rows, first)
+    if not later then break end
+    first = later
+  end
+  return first
+end
+
+-- How a row compares with the columns below it: how many of its cells are numbers, how many are text, and how many of
+-- those stand above numbers, as only a header's do.
+---@param rows gpu.files.Row[]
+---@param first integer
+---@return integer numbers, integer texts, integer labels
+local function compare_with_body(rows, first)
+  local numbers, texts, labels = 0, 0, 0
+  for column, text in ipairs(rows[first]) do
+    if cells.is_number(text) then
+      numbers = numbers + 1
+    elseif not codecs.means_missing(text) then
+      texts = texts + 1
+      for i = first + 1, #rows do
+        if cells.is_number(rows[i][column] or "") then
+          labels = labels + 1
+          break
+        end
+      end
+    end
+  end
+  return numbers, texts, labels
+end
+
+-- Whether the table's first row is a header. Where a wrong guess would lose a row, the user must say.
+---@param rows gpu.files.Row[]
+---@param first integer
+---@return boolean
+function layout.has_header(rows, first)
+  local row, numbers, texts, labels = rows[first], compare_with_body(rows, first)
+  if labels > 0 then return true end
+  if layout.extent(rows[first + 1] or row) > #row then return true end -- the survey will name the real fault
+  local above = rows[first - 1]
+  if above and not above[1]:find "^#" and not (row.after_blank and numbers == 0) then
+    local choice = "pass {skip = %d} if the table starts there, or the file's {separator = ...} if it starts above"
+    fail("line %d has more cells than line %d, and is no clear header: " .. choice, row.line, above.line, row.line - 1)
+  end
+  -- pandas leaves the corner empty, above its index.
+  if numbers > 0 and (texts > 0 or row[1] == "" and row[2] == "0") then
+    fail("line %d could be a header or a row of values: pass {header = true} or {header = false}", row.line)
+  end
+  return texts > 0
+end
+
+-- As in pandas, a name that has been taken gets a number.
+---@param header string[]
+---@param width integer
+---@return string[]
+function layout.names(header, width)
+  local names, uses = {}, {}
+  for i = 1, width do
+    local given = header[i] == "" and ("column%d"):format(i) or cells.unguard(header[i])
+    local name = given
+    while uses[name] do
+      name, uses[given] = ("%s.%d"):format(given, uses[given]), uses[given] + 1
+    end
+    names[i], uses[name] = name, 1
+  end
+  return names
+end
+
+return layout
