@@ -253,6 +253,8 @@
 ---@field read fun(path: string, options?: { device: string?, dtype: gpu.Dtype?, [string]: any }): any, table?
 ---@field write fun(path: string, x: gpu.Array|table, options?: table) # Writes the format that the extension names.
 ---@field show fun(a: gpu.Array) # Draws an image or a heat map in the terminal.
+--- Draws lines, points or bars in the terminal, or in the .svg that `file` names.
+---@field plot fun(y: gpu.Array|table, options?: table)
 --- A kernel of a Lua function.
 ---@field kernel fun(f: function, options?: { name: string?, fast_math: boolean? }): gpu.Kernel
 ---@field cuda fun(source: string, name: string, parameters: string[]): gpu.Kernel # A kernel in CUDA C.

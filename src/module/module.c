@@ -16,6 +16,7 @@ static const char *const in_lua[][2] = {
     {"gpu.files", "read"},
     {"gpu.files", "write"},
     {"gpu.printing.show", "show"},
+    {"gpu.printing.plot", "plot"},
     {"gpu.tuning", "autotune"},
     {"gpu.tuning.profiling", "profile"},
     {"gpu.fusion.explain", "explain"},
