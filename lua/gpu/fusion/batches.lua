@@ -50,8 +50,9 @@ local function combine(batch)
   -- The kernel keeps its functions, so their addresses stay theirs.
   local name, packed = table.concat(key), table.concat(parts)
   local kernel = kernels:get(name) or kernels:put(name, new_kernel(members))
+  local grid = { blocks, warps = batch[1].program.grid.warps }
   joint.reason = batch[#batch].reason
-  joint.run = function(arrays) kernel:launch(blocks, core.bind(arrays, packed)) end
+  joint.run = function(arrays) kernel:launch(grid, core.bind(arrays, packed)) end
   return joint
 end
 

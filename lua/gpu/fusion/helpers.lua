@@ -38,6 +38,18 @@ function helpers.checked(name, indices, inside, length)
   return indices
 end
 
+-- A step of argmin or argmax, in which the candidates come after the best so far. The first NaN beats all.
+---@param op string
+---@param best Tile
+---@param place Tile
+---@param candidates Tile
+---@param places Tile
+---@return Tile best, Tile place
+function helpers.keep_better(op, best, place, candidates, places)
+  local stays = (op == "argmin" and gpu.ge or gpu.le)(candidates, best) | best:ne(best)
+  return gpu.where(stays, best, candidates), gpu.where(stays, place, places)
+end
+
 -- ---- Functions of whole rows, which lie along `axes`. The tile is of f32 or f64.
 
 ---@param x Tile

@@ -195,12 +195,12 @@ function LAUNCHERS.group(group, plan)
   if #group.axes > 1 and work >= (LARGE[group.device] or LARGE.gpu) and is_elementwise(group) then
     launch.run = run_as_elementwise(group)
   else
-    local chosen = tiles.choose(group, finishing.accesses(group, loads))
+    local chosen = tiles.choose(group, loads, finishing.accesses(group, loads))
     if chosen.repeats and work >= LEAST_REPACKED then repack(group, plan, loads, chosen, work) end
     local program = write_source(group, chosen)
     local kernel, grid, packed = kernel_of(program.f), program.grid, program.bindings:packed()
     launch.run = function(arrays) kernel:launch(grid, bind(arrays, packed)) end
-    launch.program = is_small and program or nil
+    launch.program = is_small and chosen.warps == tiles.USUAL_WARPS and program or nil
   end
   local seen = {}
   for _, load in ipairs(loads) do

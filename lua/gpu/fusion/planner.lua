@@ -10,12 +10,12 @@ local regions = require "gpu.fusion.regions"
 local overlap = regions.overlap
 
 local MOST_VALUES, MOST_ARRAYS, MOST_PARAMETERS = 200, 60, 460 -- in one kernel
-local MOST_REPEATED_WORK = 100
+local MOST_REPEATED_WORK = 100 -- beyond this, the code would take too long to compile
 local NEIGHBOURS = 6 -- the later steps that a node may join although they do not read it
 local MOST_USES = 64 -- that are remembered of a buffer that changes, so that planning takes linear time
 
--- In simple operations: moving a byte, launching, and computing again what a neighbouring element has.
-local ON_GPU, ON_CPU = { byte = 8, launch = 4e7, nearby = 0.4 }, { byte = 1.5, launch = 3e4, nearby = 1 }
+-- In simple operations: moving a byte, and launching.
+local ON_GPU, ON_CPU = { byte = 8, launch = 4e7 }, { byte = 1.5, launch = 3e4 }
 
 ---@class gpu.Step
 ---@field kind string "group", or the kind of its one node
@@ -122,16 +122,18 @@ local function pays_to_repeat(node, readers)
   if #readers == 1 and (node.follows_reduction or first.group:evaluations(first.access) <= node.size) then
     return true
   end
-  if node.work > MOST_REPEATED_WORK then return false end
   local costs, seen = buffer.device == "cpu" and ON_CPU or ON_GPU, {}
-  local evaluated, fetched, stored = 0, 0, node.size
+  local evaluated, fetched, stored, copies = 0, 0, node.size, 1
   for _, use in ipairs(readers) do
     local count = use.value.group:evaluations(use.value.access)
-    evaluated = evaluated + count * (seen[use.step] and costs.nearby or 1)
-    if not seen[use.step] then
+    evaluated = evaluated + count
+    if seen[use.step] then
+      copies = copies + 1
+    else
       fetched, stored, seen[use.step] = fetched + math.min(count, node.size), stored + math.min(count, node.size), true
     end
   end
+  if copies * node.work > MOST_REPEATED_WORK then return false end
   local extra = (evaluated - node.size) * node.work + (fetched - node.size) * node.traffic * costs.byte
   return extra <= stored * core.element_bytes[buffer.dtype] * costs.byte + costs.launch
 end

@@ -9,7 +9,7 @@ local tiles = require "gpu.fusion.tiles"
 
 local cast, concat, REDUCTIONS = expressions.cast, table.concat, expressions.REDUCTIONS
 
-local ALIGNMENT = 16 -- elements: a kernel is told if a stretch starts on a multiple of so many
+local ALIGNMENT = 8 -- elements: a kernel is told if a stretch starts on a multiple of so many
 
 -- Where statements go: the kernel's body, or a loop's.
 ---@class gpu.Scope
@@ -37,6 +37,14 @@ function Source:bind(x, key)
   local name = ("a[%d]"):format(self.bindings:add(x))
   if key then self.bound[key] = name end
   return name
+end
+
+-- A count whose range the compiler knows. Arithmetic on it is then short, and compiles in half the time.
+---@param count integer
+---@param key string
+---@return string
+function Source:bounded(count, key)
+  return ("math.max(math.min(%s, 1 << %d), 1)"):format(self:bind(count, key), count < 1 << 16 and 16 or 48)
 end
 
 ---@param scope gpu.Scope
@@ -328,12 +336,23 @@ function Source:accumulate(value)
     lines[#lines + 1] = total .. " = " .. REDUCTIONS[op].combine:format(total, tile)
     return function() define(self.body, value, self:finish(value, total)) end
   end
-  local place = define(self.body, {}, ('gpu.full(%s, math.maxinteger, "i64")'):format(shape))
-  local both, better = total .. ", " .. place, "helpers.better." .. op
-  local positions = self:along(value.axes[1], "positions") -- which adds a line
-  lines[#lines + 1] = ("%s = %s(%s, %s, %s)"):format(both, better, both, tile, positions)
-  local ending = "select(2, gpu.reduce({ %s }, %d, %s, { %s, math.maxinteger }))"
-  return function() define(self.body, value, ending:format(both, self.places[value.axes[1]], better, identity)) end
+  -- Positions have 32 bits where they can, and each element starts with the first that it will meet.
+  local axis = value.axes[1]
+  local along, kind = self:shape { [axis] = true }, self.group.extents[axis] < 1 << 30 and "i32" or "i64"
+  local first = ('gpu.arange(%d, "%s"):reshape %s'):format(self.tiles.sides[axis], kind, along)
+  local both = total .. ", " .. define(self.body, {}, ("gpu.broadcast(%s, %s)"):format(first, shape))
+  local positions = ("%s + %s"):format(
+    first,
+    cast(("(%s - 1) * %d"):format(self:index(axis), self.tiles.sides[axis]), kind)
+  )
+  lines[#lines + 1] = ("%s = helpers.keep_better(%q, %s, %s, %s)"):format(both, op, both, tile, positions)
+  local ending = ("select(2, gpu.reduce({ %s }, %d, helpers.better.%s, { %s, math.maxinteger }))"):format(
+    both,
+    self.places[axis],
+    op,
+    identity
+  )
+  return function() define(self.body, value, cast(ending, "i64")) end
 end
 
 -- Declares the indices of the axes, of which the last counts fastest, from a number that starts at 1.
@@ -345,8 +364,7 @@ function Source:count_through(lines, axes, counter)
   local total, left = 1, "(" .. counter .. " - 1)"
   for k = #axes, 1, -1 do
     local count = gpu.cdiv(self.group.extents[axes[k]], self.tiles.sides[axes[k]])
-    -- The bounds let the division be one of 32 bits.
-    local bounded = k > 1 and ("math.max(math.min(%s, 1 << 30), 1)"):format(self:bind(count, "tiles" .. axes[k]))
+    local bounded = k > 1 and self:bounded(count, "tiles" .. axes[k])
     lines[#lines + 1] = ("local %s = %s + 1"):format(self:index(axes[k]), bounded and left .. " % " .. bounded or left)
     total, left = total * count, bounded and ("(%s // %s)"):format(left, bounded) or left
   end
@@ -371,10 +389,13 @@ function Source:write_pass(pass, stores)
   for k, store in ipairs(stores) do
     statements[k] = self:store(store)
   end
-  local range = "1, " .. self:bind(steps, "steps")
+  local last = self:bounded(steps, "steps")
+  local range = "1, " .. last
   if group.part_axis then
-    local part, each = self:index(group.part_axis), self:bind(gpu.cdiv(steps, group.extents[group.part_axis]), "each")
-    range = ("(%s - 1) * %s + 1, math.min(%s * %s, %s)"):format(part, each, part, each, self.bound.steps)
+    local parts = group.extents[group.part_axis]
+    local part = ("math.min(%s, %s)"):format(self:index(group.part_axis), self:bounded(parts, "parts"))
+    local each = self:bounded(gpu.cdiv(steps, parts), "each")
+    range = ("(%s - 1) * %s + 1, math.min(%s * %s, %s)"):format(part, each, part, each, last)
   end
   local form = "for step = %s do\nlocal w = {}\n%s\n%s\n%s\nend"
   table.insert(

@@ -14,8 +14,8 @@ end
 -- Work is counted in simple operations.
 local COSTLY = set_of "__div __idiv __mod __pow sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan \z
   atan2 sinh cosh tanh erf sigmoid softplus random random_normal"
-local COSTLY_WORK, LOAD_WORK = 8, 2
-local CHEAP = 12 -- a stencil's operand that takes more is expected to be stored
+local COSTLY_WORK, LOAD_WORK = 8, 4
+local CHEAP = 16 -- a stencil's operand that takes more is expected to be stored
 
 -- A 16-bit float that only one of these reads need not be rounded first.
 local SMOOTH = set_of "__add __sub __mul __div __unm __pow fma abs sqrt rsqrt exp exp2 log tanh erf sigmoid softplus"
@@ -67,7 +67,8 @@ end
 
 ---@param node gpu.Node
 local function estimate(node)
-  local work, traffic, family, previous = COSTLY[node.op] and COSTLY_WORK or 1, 0, node.targets[1].buffer, nil
+  node.own_work = (COSTLY[node.op] or node.kind == "row") and COSTLY_WORK or 1
+  local work, traffic, family, previous = node.own_work, 0, node.targets[1].buffer, nil
   for _, x in ipairs(node.inputs) do
     if type(x) == "table" and x.buffer and x ~= previous then
       local producer, share = inlined_producer(x.buffer), math.min(regions.footprint(x) / node.size, 1)

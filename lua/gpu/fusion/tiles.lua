@@ -2,6 +2,7 @@
 --
 -- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
 -- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
+local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
@@ -9,7 +10,7 @@ local operands = require "gpu.arrays.operands"
 local tiles = {}
 local cdiv, max, min, abs = gpu.cdiv, math.max, math.min, math.abs
 
-tiles.MOST_AXES = 8
+tiles.MOST_AXES, tiles.USUAL_WARPS = 8, 4
 
 -- In elements.
 ---@class gpu.TileLimits
@@ -19,12 +20,14 @@ tiles.MOST_AXES = 8
 ---@field widest integer the longest side along an axis of the grid, if there are others
 ---@field least_work integer that is worth a block of its own
 ---@field blocks integer for each multiprocessor, that keep it busy
-local ON_GPU = { area = 2048, whole = 16384, run = 32, widest = 128, least_work = 16384, blocks = 4 }
+local ON_GPU = { area = 2048, whole = 16384, run = 32, widest = 128, least_work = 4096, blocks = 4 }
 local ON_CPU = { area = cpu_tiles.AREA, whole = 1 << 16, run = 256, widest = 2048, least_work = 1 << 16, blocks = 2 }
 
 local WHOLE_IN_LOOP = 1024
 local MOST_STEPS, MOST_PARTS = 512, 2048 -- more steps would let a long sum drift
-local ELEMENTS_A_WARP = 1024
+local LANES, THREADS, MOST_WARPS = 32, 128, 16
+local LONG_LOOP = 16384 -- the elements from which a block that loops gets more threads
+local SHORT, MOST_DOUBLINGS = 4, 24
 
 ---@param device string
 ---@return gpu.TileLimits, integer multiprocessors
@@ -73,7 +76,7 @@ function tiles.parts(x, reduced, length)
     work // (MOST_STEPS * limits.area)
   )
   local parts = min(wanted, work // limits.least_work, MOST_PARTS)
-  return parts > 2 and parts or 1
+  return parts > 3 and parts or 1
 end
 
 -- ---- Which axes a loop steps along
@@ -153,6 +156,7 @@ end
 ---@field sides table<integer, integer> by axis
 ---@field looped table<integer, boolean>
 ---@field warps integer?
+---@field fits boolean? sides are cut to fit
 ---@field repeats boolean? each element that is loaded is used many times
 
 -- The access that moves the most elements, and their count.
@@ -197,18 +201,11 @@ local function set_of(list)
   return set
 end
 
--- Short sides would only add variants, so a GPU's are powers of two, and along memory no shorter than a run.
-local function side_for(group, axis, most, is_innermost)
+-- A side that covers the extent, or `most` if that is less. Sides that are cut to fit pay only for much work on the CPU.
+local function side_for(group, chosen, axis, most)
   local extent = group.extents[axis]
-  if group.device == "cpu" then
-    return is_innermost and cpu_tiles.side(extent, cpu_tiles.power_within(most)) or cpu_tiles.rest(extent, most, 1)
-  end
-  return min(power_covering(extent), cpu_tiles.power_within(most))
-end
-
-local function whole_side(group, axis)
-  local extent = group.extents[axis]
-  return group.device == "cpu" and cpu_tiles.side(extent, ON_CPU.whole) or power_covering(extent)
+  most = cpu_tiles.power_within(most)
+  return chosen.fits and cpu_tiles.side(extent, most) or min(power_covering(extent), most)
 end
 
 -- Gives the axes that are whole their sides, and returns the elements that those make.
@@ -216,106 +213,133 @@ local function hold_whole(group, chosen)
   local held = 1
   for _, axis in ipairs(group.axes) do
     if group.reduced[axis] and not chosen.looped[axis] then
-      chosen.sides[axis] = whole_side(group, axis)
+      chosen.sides[axis] = side_for(group, chosen, axis, math.maxinteger // 16)
       held = held * chosen.sides[axis]
     end
   end
   return held
 end
 
+-- The elements for each thread of a GPU. More hide the wait for memory, but with much arithmetic they only use up
+-- registers, and take long to compile. A thread should still move whole vectors.
+local function elements_each(group, loads)
+  local work, narrowest = 0, 4
+  for _, node in ipairs(group.nodes) do
+    work = work + node.own_work
+  end
+  for _, load in ipairs(loads) do
+    narrowest = min(narrowest, core.element_bytes[load.buffer.dtype])
+  end
+  work = work + #loads
+  return max(work <= 10 and 16 or work <= 48 and 8 or 4, narrowest < 4 and 8 or 4)
+end
+
 -- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
-local function for_streaming(group, chosen, limits)
+local function for_streaming(group, chosen, limits, each)
   local order, sides, reducings = chosen.order, chosen.sides, reducings_of(group)
-  local innermost = order[#order]
+  local innermost, on_gpu = order[#order], limits == ON_GPU
   local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
   if group.part_axis or held_with(group.extents, reducings, {}) * run > limits.whole then
     chosen.looped = set_of(loop_for(group.extents, reducings))
   end
-  local held = hold_whole(group, chosen)
-  local left =
-    max(limits.area * (#reducings > 0 and limits == ON_GPU and 2 or 1) // held, min(run, limits.whole // held), 1)
-  local function serve(axis, most)
-    sides[axis] = sides[axis] or side_for(group, axis, min(most, left), axis == innermost)
-    if not group.reduced[axis] or chosen.looped[axis] then left = max(left // sides[axis], 1) end
+  local held, threads = hold_whole(group, chosen), THREADS
+  if group.has_windows then each = 8 end
+  local looped = run / (group.extents[group.part_axis] or 1)
+  for axis in pairs(chosen.looped) do
+    looped = looped * group.extents[axis]
   end
-  if #order == 1 and #reducings == 0 then sides[innermost] = left end
-  local is_stencil = #order > 2 and group.has_windows and limits == ON_GPU
-  serve(innermost, (#order == 1 or chosen.looped[innermost]) and left or limits.widest // (is_stencil and 2 or 1))
+  if next(chosen.looped) and looped >= LONG_LOOP then threads = 4 * THREADS end
+  local left = max((on_gpu and each * threads or limits.area) // held, min(run, limits.whole // held), 1)
+  -- The innermost goes first, then those of the loop. On a GPU the last takes all that is left, which saves variants.
+  local waiting = { not sides[innermost] and innermost or nil }
   for _, in_loop in ipairs { true, false } do
     for k = #order - 1, 1, -1 do
-      local axis = order[k]
-      if (chosen.looped[axis] or false) == in_loop then serve(axis, is_stencil and k > 1 and 8 or left) end
+      if not sides[order[k]] and (chosen.looped[order[k]] or false) == in_loop then table.insert(waiting, order[k]) end
     end
   end
+  local is_stencil = #order > 2 and group.has_windows and on_gpu
+  for k, axis in ipairs(waiting) do
+    local is_capped = k < #waiting and axis == innermost and not chosen.looped[axis]
+    local most =
+      min(left, is_capped and (limits.widest // (is_stencil and 2 or 1)) or is_stencil and k < #waiting and 4 or left)
+    sides[axis] = k == #waiting and on_gpu and cpu_tiles.power_within(left)
+      or axis == innermost and side_for(group, chosen, axis, most)
+      or cpu_tiles.rest(group.extents[axis], most, 1)
+    left = max(left // sides[axis], 1)
+  end
+  return each
 end
 
--- For a reduction over broadcast operands: a tile is as square as can be, so that each load serves many elements.
+-- The axis along which the threads of a tile lie, for a reduction over broadcast operands.
+-- If the results are enough to occupy the device, each has a thread to itself.
+local function leading_axis(group, chosen, limits, looped, units)
+  local extents, lead, results = group.extents, nil, 1
+  for _, axis in ipairs(chosen.order) do
+    if group.reduced[axis] and not chosen.looped[axis] then lead = axis end
+    if not group.reduced[axis] and extents[axis] > SHORT then results = results * extents[axis] end
+  end
+  local length = extents[looped[#looped]]
+  local is_long = length >= 2 * limits.run and (results < limits.blocks * units * THREADS or length > MOST_STEPS)
+  if lead or is_long then return lead or looped[#looped] end
+  for _, axis in ipairs(chosen.order) do
+    if not group.reduced[axis] and not (lead and extents[axis] < min(limits.run, extents[lead])) then lead = axis end
+  end
+  return lead or looped[#looped]
+end
+
+-- For such a reduction a tile is as square as can be, so that each load serves many elements.
 local function for_repeating(group, chosen, limits, looped, units)
-  local order, sides, extents = chosen.order, chosen.sides, group.extents
+  local sides, extents, grid, blocks = chosen.sides, group.extents, {}, 1
   chosen.looped, chosen.repeats = set_of(looped), true
-  local held, longest = hold_whole(group, chosen), looped[#looped]
-  local lead = extents[longest] >= 2 * limits.run and held == 1 and longest
-  for _, axis in ipairs(looped) do
-    sides[axis] = 1
-  end
-  local grid, blocks = {}, 1
-  for _, axis in ipairs(order) do
+  local each = 16
+  local left = (limits == ON_GPU and each * THREADS or limits.area) // hold_whole(group, chosen)
+  local lead = leading_axis(group, chosen, limits, looped, units)
+  move_to_end(chosen.order, lead)
+  for _, axis in ipairs(chosen.order) do
     if not sides[axis] then
-      grid[#grid + 1], blocks, sides[axis] = axis, blocks * extents[axis], 1
-    elseif not chosen.looped[axis] then
-      lead = axis
+      local is_short = not group.reduced[axis] and extents[axis] <= SHORT
+      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, THREADS))
+        or is_short and extents[axis]
+        or 1
+      left, grid[#grid + 1] =
+        left // power_covering(sides[axis]), sides[axis] == 1 and not group.reduced[axis] and axis or nil
+      blocks = blocks * (group.reduced[axis] and 1 or cdiv(extents[axis], sides[axis]))
     end
   end
-  if not lead then
-    lead = grid[#grid] or longest
-    for _, axis in ipairs(grid) do
-      if extents[lead] < limits.run and extents[axis] > extents[lead] then lead = axis end
+  for turn = 0, #grid > 0 and MOST_DOUBLINGS or -1 do
+    local axis = grid[turn % #grid + 1]
+    if left > 1 and sides[axis] < extents[axis] and blocks >= 2 * limits.blocks * units then
+      sides[axis], left, blocks = 2 * sides[axis], left // 2, blocks // 2
     end
   end
-  move_to_end(order, lead)
-  if sides[lead] == 1 then
-    sides[lead] = side_for(group, lead, limits == ON_GPU and limits.widest or limits.run, true)
-  end
-  local left = 2 * ON_GPU.area // (held * (group.reduced[lead] and not chosen.looped[lead] and 1 or sides[lead]))
-  blocks = blocks // (group.reduced[lead] and 1 or sides[lead])
-  for turn = 1, 12 do
-    for _, axis in ipairs(grid) do
-      local grows = sides[axis] < extents[axis]
-        and (extents[axis] <= 4 or turn > 2 and blocks >= 2 * limits.blocks * units)
-      if axis ~= lead and left > 1 and grows then
-        sides[axis], left, blocks =
-          min(2 * sides[axis], extents[axis] <= 4 and extents[axis] or left * sides[axis]), left // 2, blocks // 2
-      end
-    end
-  end
+  return each
 end
 
 ---@param group gpu.Group
----@param loads gpu.Access[]
----@param stores gpu.Access[]
+---@param loads gpu.Value[]
+---@param read gpu.Access[] those of the loads
+---@param written gpu.Access[]
 ---@return gpu.Tiles
-function tiles.choose(group, loads, stores)
+function tiles.choose(group, loads, read, written)
   local limits, units = limits_of(group.device)
-  local load, loaded = largest_of(group, loads)
-  local store, stored = largest_of(group, stores)
-  local guide = store and stored >= loaded and (#group.reductions == 0 or stored > loaded) and store or load or store
+  local load, loaded = largest_of(group, read)
+  local store, stored = largest_of(group, written)
+  local guide = (stored > loaded or stored == loaded and #group.reductions == 0) and store or load or store
   local chosen, work = { order = in_memory_order(group, guide or { strides = {} }), sides = {}, looped = {} }, 1
   for _, axis in ipairs(group.axes) do
-    work = work * group.extents[axis]
+    work = work * (axis == group.part_axis and 1 or group.extents[axis])
   end
+  chosen.fits = limits == ON_CPU and work >= limits.least_work
   if group.part_axis then chosen.sides[group.part_axis] = 1 end
   local is_repeating = not group.part_axis and work >= 8 * max(loaded, stored, limits.least_work)
   local looped = is_repeating and loop_for(group.extents, reducings_of(group))
-  if looped then
-    for_repeating(group, chosen, limits, looped, units)
-  else
-    for_streaming(group, chosen, limits)
-  end
+  local each = looped and for_repeating(group, chosen, limits, looped, units)
+    or for_streaming(group, chosen, limits, elements_each(group, loads))
   local area = 1
   for _, side in pairs(chosen.sides) do
     area = area * power_covering(side)
   end
-  if area > 4 * ELEMENTS_A_WARP then chosen.warps = min(area // ELEMENTS_A_WARP, 32) end
+  chosen.warps = max(min(area // (each * LANES), MOST_WARPS), 1)
   return chosen
 end
 
