@@ -165,7 +165,12 @@ class Contest:
         lua = self.lua
         name, given = lua.hold(None), ", ".join(map(lua.expression, tensors))
         lua.run(f"local gpu, a, b, c, d = require 'gpu', {given}; function {name}() {body} end")
-        return lambda: lua.run(f"{name}()")
+
+        def run():
+            lua.run(f"{name}()")
+
+        run.repeat = lambda count: lua.run(f"for _ = 1, {count} do {name}() end")
+        return run
 
     def tuned(self, side, configs, prepare, *args):
         for config in self.configs(side, configs):

@@ -1,5 +1,6 @@
 """The CPU back end beside PyTorch, on the same cores. These rows touch no GPU."""
 
+import functools
 import math
 import os
 import re
@@ -19,6 +20,7 @@ SETTLE_SECONDS = 0.03  # each side's idle threads spin for a while, and would sl
 ROW_SECONDS, CASE_SECONDS = 0.1, 0.02  # for which a side is timed in a turn, within ROUNDS
 TURNS = 3  # threads that wake on one core may stay there for some ticks, at a hundredth of their speed
 ROUNDS = range(3, 1001)
+BATCH_SECONDS = 200e-6
 
 GELU = "function(x) return 0.5 * x * (1 + gpu.tanh(0.7978845608 * (x + 0.044715 * x ^ 3))) end"
 
@@ -28,15 +30,25 @@ def describe():
     return f"{model[1] if model else 'CPU'}, {len(os.sched_getaffinity(0))} cores, PyTorch {torch.__version__}"
 
 
+def repeat(run, count):
+    """Each side loops in its own language. Entering Lua from Python compiles a chunk, which is no part of the work."""
+    if hasattr(run, "repeat"):
+        return run.repeat(count)
+    for _ in range(count):
+        run()
+
+
 def time_in_turn(runs, seconds=CASE_SECONDS):
     """The median seconds of each run in its best turn. One side goes after the other."""
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     best = {}
     for name, run in list(runs.items()) * TURNS:
         time.sleep(SETTLE_SECONDS)
-        times = []
-        while len(times) < ROUNDS[0] or len(times) < ROUNDS[-1] and sum(times) < seconds:
-            times.append(host_seconds(run))
+        times, count, spent = [], 1, 0
+        while len(times) < ROUNDS[0] or len(times) < ROUNDS[-1] and spent < seconds:
+            batch = host_seconds(functools.partial(repeat, run, count))
+            times.append(batch / count)
+            count, spent = math.ceil(BATCH_SECONDS / times[-1]), spent + batch
         best[name] = min(statistics.median(times), best.get(name, math.inf))
     return best
 

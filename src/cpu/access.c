@@ -187,7 +187,7 @@ static Clipped clip(const TileAccess *access, const Thread *thread, Copy *box, b
 static void load_folded(const TileAccess *access, const Thread *thread, Copy *box, int axis, char *to,
                         const char *from) {
   if (axis == access->rank) {
-    copy_box(thread->loops, to, from, box);
+    copy_box(thread, to, from, box);
     return;
   }
   struct ViewAxis along = AT(FrameView, access->view).axes[axis];
@@ -206,25 +206,33 @@ static void load_folded(const TileAccess *access, const Thread *thread, Copy *bo
   }
 }
 
-// An access mostly moves on as far as it did the last time. Only boxes that are evenly spaced rows are foreseen.
+// An access mostly moves on as far as it did the last time. Only boxes that are planes of long rows are foreseen.
 static void foresee(const TileAccess *access, Thread *thread, const char *first, const I64 *sides, const I64 *strides) {
   unsigned room = (unsigned)thread->launch->program->foresights;
   if (!thread->streams || !access->previous || !room) return;
   uintptr_t *previous = &AT(uintptr_t, access->previous), move = (uintptr_t)first - *previous;
   *previous = (uintptr_t)first;
-  Foresight next = {(uintptr_t)first + move, .rows = 1, .bytes = access->bytes};
+  struct ViewAxis levels[MAX_RANK + 3] = {{access->bytes, 1}}; // from the least stride
+  int count = 1, kept = 1;
   for (int axis = access->rank; axis-- > 0;) {
-    int side = (int)sides[axis];
-    if (strides[axis] == next.bytes || side == 1)
-      next.bytes *= side;
-    else if (next.rows == 1)
-      next.rows = side, next.pitch = (uintptr_t)strides[axis];
-    else if ((uintptr_t)strides[axis] == next.rows * next.pitch)
-      next.rows *= side;
-    else
-      return;
+    if (sides[axis] == 1 || strides[axis] <= 0) continue;
+    int place = count++;
+    for (; levels[place - 1].stride > strides[axis]; place--) levels[place] = levels[place - 1];
+    levels[place] = (struct ViewAxis){sides[axis], strides[axis]};
   }
-  if (!move || next.bytes < 2 * CACHE_LINE) return;
+  for (const struct ViewAxis *level = levels + 1; level < levels + count; level++) {
+    struct ViewAxis *last = &levels[kept - 1];
+    if (level->stride == last->extent * last->stride ||
+        (kept == 1 && level->stride <= CACHE_LINE && last->extent <= level->stride))
+      last->extent = level->extent * level->stride / last->stride;
+    else
+      levels[kept++] = *level;
+  }
+  if (!move || kept > 3 || levels->extent < 2 * CACHE_LINE) return;
+  for (; kept < 3; kept++) levels[kept] = (struct ViewAxis){1, 0};
+  Foresight plane = {(uintptr_t)first + move, (uintptr_t)levels[1].stride, (int)levels[1].extent,
+                     .bytes = (int)levels->extent};
+  Foreseen next = {plane, plane, (int)levels[2].extent, (uintptr_t)levels[2].stride};
   // What is left from its last turn comes too late.
   if (thread->end_foreseen - thread->first_foreseen == room) thread->first_foreseen++;
   thread->foreseen[thread->end_foreseen++ % FORESEEN] = next;
@@ -251,7 +259,7 @@ static bool run_load(const Step *step, Thread *thread) {
     return true;
   }
   if (!whole) thread->loops->fill(tile, thread->frame + access->pad, access->bytes, access->size);
-  if (part.size) copy_box(thread->loops, part.tile, part.array, &box);
+  if (part.size) copy_box(thread, part.tile, part.array, &box);
   return true;
 }
 
@@ -274,7 +282,7 @@ void store_box(const TileAccess *store, Thread *thread) {
       settle(store->source.loan, thread);
     }
   }
-  copy_box(thread->loops, part.array, from, &box);
+  copy_box(thread, part.array, from, &box);
 }
 
 bool store_rows(const TileAccess *store, Thread *thread, int columns, RowsPart *rows) {
@@ -413,11 +421,17 @@ static void plan_element_access(StepPlanner *p, const Node *node) {
 void plan_access(StepPlanner *p, const Node *node) {
   Op op = node->op;
   bool scattered = (op == OP_GATHER || op == OP_SCATTER) && shape_size(&node->operands[ACCESS_MASK]->type.shape) > 1;
-  if (op_has(op, WRITES)) settle_all(p);
-  if (is_unmade(p, access_view(node))) {
+  const Node *view = access_view(node);
+  if (is_unmade(p, view)) {
+    if (op == OP_STORE) settle_all(p);
     plan_element_access(p, node);
     return;
   }
+  // After an atomic, other blocks may write what was read.
+  if (op == OP_ATOMIC)
+    settle_all(p);
+  else if (op_has(op, WRITES))
+    settle_overlapping(p, value_of(p, view).offset, view_rank(view), dtype_bytes(view->type.dtype));
   TileAccess *access = scattered && !p->program->checked ? NULL : describe_access(p, node);
   if (p->program->checked) add_step(p, (Step){run_check, new_slot(p, sizeof(U64)), .plan = access}, 64 * access->size);
   if (scattered) {

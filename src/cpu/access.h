@@ -12,6 +12,14 @@ typedef struct FrameView {
   } axes[];
 } FrameView;
 
+// Of a valid one.
+static inline Reach reach_of_view(const FrameView *view, int rank, int bytes) {
+  int64_t sides[MAX_RANK], strides[MAX_RANK];
+  for (int axis = 0; axis < rank; axis++)
+    sides[axis] = view->axes[axis].extent, strides[axis] = view->axes[axis].stride;
+  return reach_of(view->origin, rank, sides, strides, bytes);
+}
+
 // In a checked program, the coordinates of a view's origin in its array follow the view.
 static inline int64_t *view_coordinates(FrameView *view, int rank) { return (int64_t *)(view->axes + rank); }
 

@@ -4,7 +4,7 @@
 #include "cpu/elements.h"
 
 enum { MOST_LINKS = 32, MOST_PORTS = 4 * MOST_LINKS };
-enum { LEAST_PIECE = 128, MOST_PIECE = 1024, CACHED_BYTES = MOST_LINKS * LEAST_PIECE * sizeof(Scalar) };
+enum { LEAST_PIECE = 128, MOST_PIECE = 2048, CACHED_BYTES = MOST_LINKS * LEAST_PIECE * sizeof(Scalar) };
 
 // Where some links read or write. Scratch memory holds one piece, and the others hold the whole tile.
 typedef struct Port {
@@ -39,12 +39,17 @@ static bool is_flat(size_t step, ptrdiff_t pitch, int columns) {
 
 // Has a loop ask for the next stretch of what the thread foresees.
 static void give_hints(Thread *thread, Span *span, int hints) {
-  Foresight *next = &thread->foreseen[thread->first_foreseen % FORESEEN];
-  int bytes = LESSER(next->bytes - next->done, hints * thread->launch->program->pace);
-  span->hint = next->first + next->done, span->hint_step = (unsigned)(bytes + hints - 1) / (unsigned)hints;
+  Foreseen *box = &thread->foreseen[thread->first_foreseen % FORESEEN];
+  Foresight *next = &box->rest;
+  int pace = thread->launch->program->pace, bytes = LESSER(next->bytes - next->done, hints * pace);
+  span->hint = next->first + next->done;
+  span->hint_step = (unsigned)(bytes == hints * pace ? pace : (bytes + hints - 1) / hints);
   if ((next->done += bytes) < next->bytes) return;
   next->done = 0, next->first += next->pitch;
-  thread->first_foreseen += !--next->rows;
+  if (--next->rows) return;
+  box->plane.first += box->pitch;
+  *next = box->plane;
+  thread->first_foreseen += !--box->planes;
 }
 
 static void run_calls(const Chain *c, Thread *thread, const Strips *ports, int rows, int columns) {
@@ -87,18 +92,42 @@ static bool find_target(const Chain *c, Thread *thread, RowsPart *target) {
   return !c->keeps || (target->count == c->rows && target->columns == c->columns && c->columns % STRIP == 0);
 }
 
-// Whether that much of a source can be read in its array, while the chain writes to a target of `bytes`, if not 0.
-static bool find_lent(const Source *source, const Thread *thread, int columns, const RowsPart *part, int bytes,
-                      Rows *rows) {
+// How many columns of the part's rows can be read in the operand's array, while the chain writes a target of `bytes`,
+// if that is not 0.
+static int find_lent(const LoopOperand *place, const Thread *thread, int columns, const RowsPart *part, int bytes,
+                     Rows *rows) {
+  const Source *source = place->lent;
   RowsPart in;
-  if (!source_part_rows(source, thread, columns, &in) || in.count < part->count || in.columns < part->columns)
-    return false;
+  if (!source_part_rows(source, thread, columns, &in)) return 0;
+  if (!place->pitch) in.count = part->count, in.rows.pitch = 0;
   *rows = in.rows;
-  bool in_strips = part->columns % STRIP == 0;
-  if (!bytes) return in_strips;
+  if (in.count < part->count) return 0;
+  int whole_strips = LESSER(in.columns, part->columns) / STRIP * STRIP;
+  if (!bytes) return whole_strips;
+  if (in.columns < part->columns) return 0;
   if (in.rows.first == part->rows.first && in.rows.pitch == part->rows.pitch && source->bytes == bytes)
-    return in_strips;
-  return !reaches_meet(reach_of_rows(part->rows, part, bytes), reach_of_rows(in.rows, part, source->bytes));
+    return whole_strips == part->columns ? whole_strips : 0;
+  return reaches_meet(reach_of_rows(part->rows, part, bytes), reach_of_rows(in.rows, part, source->bytes))
+             ? 0
+             : part->columns;
+}
+
+// Brings the columns from `first` on into the operand's buffer, with their padding, and has the port read there.
+static void settle_margin(const Chain *c, const LoopOperand *place, const Thread *thread, Strips *port, int first) {
+  const Source *source = place->lent;
+  RowsPart in;
+  int bytes = source->bytes, rows = place->pitch ? c->rows : 1;
+  char *tile = thread->frame + place->offset;
+  if (source_part_rows(source, thread, c->columns, &in)) {
+    if (in.columns == c->columns && c->columns % STRIP == 0) return;
+    if (in.columns < c->columns)
+      thread->loops->copy(tile + first * bytes, (const char *)&AT(Lent, source->loan->slot).pad,
+                          &(CopyAxis){rows, place->pitch, 0}, &(CopyAxis){c->columns - first, bytes, 0}, bytes, false);
+    if (in.columns > first)
+      thread->loops->copy(tile + first * bytes, port->at + first * bytes, &(CopyAxis){rows, place->pitch, port->pitch},
+                          &(CopyAxis){in.columns - first, bytes, bytes}, bytes, false);
+  }
+  port->at = tile, port->pitch = place->pitch;
 }
 
 static bool run_chain(const Step *step, Thread *thread) {
@@ -106,24 +135,32 @@ static bool run_chain(const Step *step, Thread *thread) {
   RowsPart part;
   bool direct = find_target(c, thread, &part), flat = true;
   if (!direct) part.count = c->rows, part.columns = c->columns;
+  int inside = part.columns; // that all loans have in their arrays
   Strips ports[MOST_PORTS];
   for (int i = 0; i < c->ports.count; i++) {
     const LoopOperand *place = &c->ports.items[i].place;
-    Rows rows = {thread->frame + place->offset, place->pitch}, lent;
-    if (direct && i == c->calls.items[c->calls.count - 1].out)
-      rows = part.rows;
-    else if (place->lent && find_lent(place->lent, thread, c->columns, &part, direct ? c->store->bytes : 0, &lent))
-      rows = lent;
+    Rows rows = {thread->frame + place->offset, place->pitch}, lent = rows;
+    if (direct && i == c->calls.items[c->calls.count - 1].out) rows = part.rows;
+    int columns = place->lent ? find_lent(place, thread, c->columns, &part, direct ? c->store->bytes : 0, &lent) : 0;
+    if (columns == part.columns || columns >= LEAST_PIECE)
+      rows = lent, inside = LESSER(inside, columns);
     else if (place->lent)
       settle(place->lent->loan, thread);
     ports[i].at = rows.first, ports[i].step = place->step, ports[i].pitch = rows.pitch;
     flat &= c->ports.items[i].scratch || is_flat(place->step, rows.pitch, part.columns);
   }
-  int rows = flat ? 1 : part.count, columns = flat ? part.count * part.columns : part.columns;
-  // In an array, a row's last strip overlaps the one before.
-  int rest = direct ? columns % STRIP : 0;
-  run_pieces(c, thread, ports, rows, 0, columns - rest);
-  if (rest) run_pieces(c, thread, ports, rows, columns - STRIP, columns);
+  if (inside < part.columns) {
+    run_pieces(c, thread, ports, part.count, 0, inside);
+    for (int i = 0; i < c->ports.count; i++)
+      if (c->ports.items[i].place.lent) settle_margin(c, &c->ports.items[i].place, thread, &ports[i], inside);
+    run_pieces(c, thread, ports, part.count, inside, part.columns);
+  } else {
+    int rows = flat ? 1 : part.count, columns = flat ? part.count * part.columns : part.columns;
+    // In an array, a row's last strip overlaps the one before.
+    int rest = direct ? columns % STRIP : 0;
+    run_pieces(c, thread, ports, rows, 0, columns - rest);
+    if (rest) run_pieces(c, thread, ports, rows, columns - STRIP, columns);
+  }
   if (c->store && !direct) store_box(c->store, thread);
   return true;
 }
@@ -193,6 +230,7 @@ static void place_scratch(StepPlanner *p, Chain *c) {
   }
   for (c->piece = MOST_PIECE; c->piece > LEAST_PIECE && (size_t)((places + others) * c->piece) * widest > CACHED_BYTES;)
     c->piece /= 2;
+  if (c->calls.count == 1) c->piece = 2 * MOST_PIECE;
   if (places && !p->scratch) p->scratch = new_slot(p, CACHED_BYTES);
   for (Port *port = c->ports.items; port < c->ports.items + c->ports.count; port++)
     if (port->scratch && c->calls.items[port->writer].loop)

@@ -5,13 +5,13 @@
 
 enum { SMALL_PLANE = 32, SMALL_PLANE_OF_ROWS = 256, LONG_GROUP = 64 }; // elements
 
-static void copy_axes(const Loops *loops, char *to, const char *from, const CopyAxis *axes, int count, int bytes) {
+static void copy_axes(const Thread *thread, char *to, const char *from, const CopyAxis *axes, int count, int bytes) {
   if (count == 2) {
-    loops->copy(to, from, &axes[0], &axes[1], bytes);
+    thread->loops->copy(to, from, &axes[0], &axes[1], bytes, thread->streams);
     return;
   }
   for (int64_t i = 0; i < axes->side; i++)
-    copy_axes(loops, to + i * axes->to, from + i * axes->from, axes + 1, count - 1, bytes);
+    copy_axes(thread, to + i * axes->to, from + i * axes->from, axes + 1, count - 1, bytes);
 }
 
 // ---- Transpositions of short axes, which fill vectors only together
@@ -39,17 +39,17 @@ static bool extend(Groups *groups, int which) {
   return false;
 }
 
-static void transpose_groups(const Loops *loops, char *to, const char *from, const Groups *groups, int done) {
+static void transpose_groups(const Thread *thread, char *to, const char *from, const Groups *groups, int done) {
   if (done == groups->count) {
-    loops->transpose(to, from, &groups->lists[ROWS], &groups->lists[COLUMNS], groups->bytes);
+    thread->loops->transpose(to, from, &groups->lists[ROWS], &groups->lists[COLUMNS], groups->bytes);
     return;
   }
   const CopyAxis *axis = &groups->others[done];
   for (int64_t i = 0; i < axis->side; i++)
-    transpose_groups(loops, to + i * axis->to, from + i * axis->from, groups, done + 1);
+    transpose_groups(thread, to + i * axis->to, from + i * axis->from, groups, done + 1);
 }
 
-static __attribute__((noinline)) bool copy_by_groups(const Loops *loops, char *to, const char *from,
+static __attribute__((noinline)) bool copy_by_groups(const Thread *thread, char *to, const char *from,
                                                      const CopyAxis *axes, int count, int bytes) {
   Groups groups;
   groups.count = count, groups.bytes = bytes;
@@ -62,7 +62,7 @@ static __attribute__((noinline)) bool copy_by_groups(const Loops *loops, char *t
     grew = extend(&groups, shorter) || extend(&groups, !shorter);
   }
   if (groups.count >= count - 2 || rows->count < 4 || columns->count < 4) return false;
-  transpose_groups(loops, to, from, &groups, 0);
+  transpose_groups(thread, to, from, &groups, 0);
   return true;
 }
 
@@ -83,11 +83,11 @@ static void choose_rows(CopyAxis *axes, int count, int bytes) {
 }
 
 // The axes are in the order of the target's memory, and there is room for two more before them.
-static void copy_ordered(const Loops *loops, char *to, const char *from, CopyAxis *axes, int count, int bytes) {
-  if (count > 2 && axes[count - 1].from != bytes && copy_by_groups(loops, to, from, axes, count, bytes)) return;
+static void copy_ordered(const Thread *thread, char *to, const char *from, CopyAxis *axes, int count, int bytes) {
+  if (count > 2 && axes[count - 1].from != bytes && copy_by_groups(thread, to, from, axes, count, bytes)) return;
   if (count > 2) choose_rows(axes, count, bytes);
   for (; count < 2; count++) *--axes = (CopyAxis){1, bytes, bytes};
-  copy_axes(loops, to, from, axes, count, bytes);
+  copy_axes(thread, to, from, axes, count, bytes);
 }
 
 // Whether the target is one stretch, in which short rows repeat along the first axis.
@@ -99,7 +99,7 @@ static bool repeats_short_rows(const CopyAxis *axes, int count, int bytes) {
   return true;
 }
 
-void copy_box(const Loops *loops, char *to, const char *from, const Copy *box) {
+void copy_box(const Thread *thread, char *to, const char *from, const Copy *box) {
   // In the order of the target's memory. Two axes of side 1 come first, so that there is a plane.
   CopyAxis all[2 + MAX_RANK], *axes = all + 2;
   int count = 0;
@@ -119,10 +119,10 @@ void copy_box(const Loops *loops, char *to, const char *from, const Copy *box) {
       axes[kept++] = *axis;
   }
   if (!repeats_short_rows(axes, kept, box->bytes)) {
-    copy_ordered(loops, to, from, axes, kept, box->bytes);
+    copy_ordered(thread, to, from, axes, kept, box->bytes);
     return;
   }
   int64_t done = axes->to, length = axes->side * done;
-  copy_ordered(loops, to, from, axes + 1, kept - 1, box->bytes);
+  copy_ordered(thread, to, from, axes + 1, kept - 1, box->bytes);
   for (; done < length; done *= 2) memcpy(to + done, to, (size_t)(2 * done < length ? done : length - done));
 }

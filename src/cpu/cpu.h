@@ -12,6 +12,8 @@ CpuPool *cpu_pool_new(void);
 // Joins the threads.
 void cpu_pool_free(CpuPool *pool);
 int cpu_pool_threads(const CpuPool *pool);
+// What stays in the cache that each core has to itself.
+size_t cpu_pool_cache_bytes(const CpuPool *pool);
 // Repeats the element of `width` bytes at `from`, or if that is 0 copies all the bytes from there.
 void cpu_write(CpuPool *pool, char *to, const char *from, int width, size_t bytes);
 

@@ -159,8 +159,10 @@ static Location plan_compact(StepPlanner *p, Op op, DType dtype, Location *opera
   for (int i = 0; i < count; i++) {
     LoopOperand *operand = &link->operands[i];
     while (!as_rows(&operands[i], split, operand)) operands[i] = dense_copy(p, &operands[i]);
-    if (!in_strips || !is_dense(&operands[i])) operands[i] = settled(p, operands[i]);
-    Source source = source_at(&operands[i]);
+    // One row that serves for all is lent too.
+    Location own = operand->pitch ? operands[i] : compact_value(operands[i]);
+    if (!in_strips || !operand->step || !is_dense(&own)) own = operands[i] = settled(p, operands[i]);
+    Source source = source_at(&own);
     if (source.loan) operand->lent = arena_copy(p->arena, &source, sizeof source);
     if (link->entry && size > 1 && !operand->step) *operand = plan_strips(p, &operands[i], operand->pitch, link->rows);
   }

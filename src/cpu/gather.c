@@ -147,12 +147,9 @@ INLINE void move_rows(const Scattered *s, const Thread *thread, RowsPart part, c
 
 // Whether a gather can write there while it reads its view.
 static bool can_write(const Scattered *s, const FrameView *view, const RowsPart *part) {
-  I64 sides[MAX_RANK], strides[MAX_RANK];
-  for (int axis = 0; axis < s->rank; axis++)
-    sides[axis] = view->axes[axis].extent, strides[axis] = view->axes[axis].stride;
   Reach written =
       reach_of(part->rows.first, 2, (I64[]){part->count, part->columns}, (I64[]){part->rows.pitch, s->bytes}, s->bytes);
-  return !reaches_meet(written, reach_of(view->origin, s->rank, sides, strides, s->bytes));
+  return !reaches_meet(written, reach_of_view(view, s->rank, s->bytes));
 }
 
 static bool run_scattered(const Step *step, Thread *thread) {

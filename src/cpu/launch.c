@@ -9,9 +9,9 @@
 #include "cpu/pool.h"
 
 enum {
-  POLL_COST = 1 << 22,    // between looks at whether to stop
-  CLAIM_COST = 1 << 17,   // of the blocks that are claimed together
-  CACHED_BYTES = 1 << 20, // for each core
+  POLL_COST = 1 << 22,   // between looks at whether to stop
+  CLAIM_COST = 1 << 15,  // of the blocks that are claimed together
+  SPARED_COST = 1 << 17, // of the blocks that are left to their owner
 };
 
 typedef struct LaunchJob {
@@ -29,7 +29,9 @@ static void run_blocks(PoolJob *shared, int member) {
   const int64_t *sides = job->launch->grid->blocks;
   char *frame = pool_frame(shared->pool, member, program->frame_bytes);
   if (!frame) return;
-  Thread thread = {frame, job->launch, program->loops, SHARE_COST, job, member == 0, job->streams, .check = job->check};
+  Foreseen foreseen[FORESEEN];
+  Thread thread = {frame,       job->launch,  program->loops,      SHARE_COST,          job,
+                   member == 0, job->streams, .check = job->check, .foreseen = foreseen};
   run_steps(&program->setup, &thread);
   int64_t *ids = (int64_t *)frame;
   int fastest = program->may_wait ? 0 : program->fastest_axis;
@@ -85,12 +87,13 @@ bool cpu_launch(CpuPool *pool, const CpuLaunch *launch, Error *error) {
   int64_t blocks = sides[0] * sides[1] * sides[2], cost = STEP_COST + program->block.cost + program->loops_cost;
   // A claim is small beside a thread's share, so that they finish together. A block that others may wait for is never
   // left queued behind one that is running.
-  int64_t claim = program->may_wait ? 1 : LESSER(CLAIM_COST / cost, blocks / (8 * cpu_pool_threads(pool)));
-  LaunchJob job = {{pool, run_blocks, ask_host, blocks, GREATER(claim, 1), .in_order = program->may_wait},
-                   launch,
-                   .spent = SHARE_COST,
-                   .streams = bytes_of(launch->arguments) >
-                              (double)CACHED_BYTES * (double)LESSER(cpu_pool_threads(pool), blocks)};
+  int64_t claim = program->may_wait ? 1 : LESSER(CLAIM_COST / cost, blocks / (16 * cpu_pool_threads(pool)));
+  LaunchJob job = {
+      {pool, run_blocks, ask_host, blocks, GREATER(claim, 1), SPARED_COST / cost, .in_order = program->may_wait},
+      launch,
+      .spent = SHARE_COST,
+      .streams = bytes_of(launch->arguments) >
+                 (double)cpu_pool_cache_bytes(pool) * (double)LESSER(cpu_pool_threads(pool), blocks)};
   if (program->checked && !(job.check = check_new(launch, error))) return error_no_memory(error);
   pool_run(&job.job, job.check ? 0 : blocks * LESSER(cost, WAKE_COST));
   if (job.check && !check_free(job.check)) return false;
@@ -124,11 +127,15 @@ static void write_pieces(PoolJob *shared, int member) {
 
 void cpu_write(CpuPool *pool, char *to, const char *from, int width, size_t bytes) {
   int64_t pieces = (int64_t)((bytes - 1) / PIECE_BYTES + 1), cost = (int64_t)(bytes / BYTES_A_COST);
-  MemoryJob job = {{pool, write_pieces, .items = pieces}, to, from, bytes, width};
+  MemoryJob job = {{pool, write_pieces, .items = pieces, .spared = SPARED_COST * BYTES_A_COST / PIECE_BYTES},
+                   to,
+                   from,
+                   bytes,
+                   width};
   if (cost < SHARE_COST) {
     write_memory(&job, 0, bytes);
     return;
   }
-  job.job.claim = pieces / (8 * cpu_pool_threads(pool)) + 1;
+  job.job.claim = pieces / (16 * cpu_pool_threads(pool)) + 1;
   pool_run(&job.job, cost);
 }

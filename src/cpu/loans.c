@@ -1,4 +1,6 @@
-#include "cpu/loans.h"
+#include "cpu/access.h"
+
+enum { MOST_GUARDED = 16 }; // loans that outlast a write
 
 // ---- Running
 
@@ -17,11 +19,11 @@ void settle(const Loan *loan, const Thread *thread) {
   // The padding is a box for each axis that is cut short.
   for (int axis = 0; axis < box.rank; axis++) {
     int64_t inside = lent->axes[axis].side;
-    if ((box.sides[axis] -= inside)) copy_box(thread->loops, tile + inside * box.to[axis], (char *)&lent->pad, &box);
+    if ((box.sides[axis] -= inside)) copy_box(thread, tile + inside * box.to[axis], (char *)&lent->pad, &box);
     box.sides[axis] = inside;
   }
   for (int axis = 0; axis < box.rank; axis++) box.from[axis] = lent->axes[axis].stride;
-  copy_box(thread->loops, tile, lent->first, &box);
+  copy_box(thread, tile, lent->first, &box);
   lent->first = NULL;
 }
 
@@ -110,6 +112,35 @@ void settle_all(StepPlanner *p) {
   for (int i = 0; i < p->loans.count; i++)
     if (p->loans.items[i]->last_use > p->now) add_step(p, (Step){run_settle, .plan = p->loans.items[i]}, 0);
   p->loans.count = p->outer_loans;
+}
+
+static bool run_settle_overlapping(const Step *step, Thread *thread) {
+  const Loan *loan = step->plan;
+  const Lent *lent = &AT(Lent, loan->slot);
+  const FrameView *view = &AT(FrameView, step->in[0]);
+  if (!lent->first || !view->valid) return true;
+  int64_t sides[MAX_RANK], strides[MAX_RANK];
+  int rank = loan->tile.shape.rank;
+  for (int axis = 0; axis < rank; axis++) sides[axis] = lent->axes[axis].side, strides[axis] = lent->axes[axis].stride;
+  if (reaches_meet(reach_of(lent->first, rank, sides, strides, loan->bytes),
+                   reach_of_view(view, (int)step->in[1], (int)step->in[2])))
+    settle(loan, thread);
+  return true;
+}
+
+void settle_overlapping(StepPlanner *p, size_t view, int rank, int bytes) {
+  int kept = p->outer_loans;
+  for (int i = kept; i < p->loans.count; i++)
+    if (p->loans.items[i]->last_use > p->now) p->loans.items[kept++] = p->loans.items[i];
+  p->loans.count = kept;
+  if (kept > MOST_GUARDED) {
+    settle_all(p);
+    return;
+  }
+  for (int i = 0; i < kept; i++)
+    if (p->loans.items[i]->last_use > p->now)
+      add_step(p, (Step){run_settle_overlapping, .in = {view, (size_t)rank, (size_t)bytes}, .plan = p->loans.items[i]},
+               0);
 }
 
 // Axes longer than 1 differ in their strides in the buffer.

@@ -1,6 +1,6 @@
 // A load copies nothing at first: its array lends it the tile. Steps that can work with any strides read the elements
-// where they lie. Before any other step uses the tile, and before anything is written while it is still needed, the
-// loan is settled: the tile is copied to its buffer, with its padding. Settling again does nothing.
+// where they lie. Before any other step uses the tile, and before its memory may be written while it is still needed,
+// the loan is settled: the tile is copied to its buffer, with its padding. Settling again does nothing.
 #pragma once
 
 #include "cpu/program.h"
@@ -39,6 +39,8 @@ Loan *new_loan(StepPlanner *p, const Location *tile);
 Location settled(StepPlanner *p, Location value);
 // All that are needed after the present position.
 void settle_all(StepPlanner *p);
+// Likewise those that may share memory with the view of this rank in that slot.
+void settle_overlapping(StepPlanner *p, size_t view, int rank, int bytes);
 Source source_at(const Location *value);
 
 // ---- Running

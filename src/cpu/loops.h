@@ -119,8 +119,9 @@ typedef struct Loops {
   KeyLoops keys[2]; // of 32 and of 64 bits
   // Writes exactly `count` copies of an element of `bytes` bytes.
   void (*fill)(char *out, const char *element, int bytes, int64_t count);
-  // Writes exactly these elements. No axis has a shorter step in `to` than `columns`.
-  void (*copy)(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes);
+  // Writes exactly these elements. No axis has a shorter step in `to` than `columns`. If the source `streams`, it is
+  // prefetched.
+  void (*copy)(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes, bool streams);
   // Each row's elements are neighbours in `to`, and each column's in `from`.
   void (*transpose)(char *to, const char *from, const Listed *rows, const Listed *columns, int bytes);
   // Each index times the stride, or OUTSIDE if it is not below the extent.

@@ -47,7 +47,7 @@ TARGET INLINE void copy_together(char *to, const char *from, int rows, size_t by
     char *target = to + LESSER(done, bytes - CACHE_LINE);
     const char *source = from + (target - to);
     UNROLL for (int i = 0; i < rows; i++) {
-      __builtin_prefetch((const char *)((uintptr_t)source + i * from_step + lead), 0, 2);
+      if (lead) FORESEE((uintptr_t)source + i * from_step + lead);
       UNROLL for (int j = 0; j < CACHE_LINE; j += VECTOR_BYTES) * (Vector *)(target + i * to_step + j) =
           *(const Vector *)(source + i * from_step + j);
     }
@@ -55,14 +55,14 @@ TARGET INLINE void copy_together(char *to, const char *from, int rows, size_t by
 }
 
 TARGET static void copy_rows(char *to, const char *from, int64_t rows, size_t bytes, ptrdiff_t to_step,
-                             ptrdiff_t from_step) {
+                             ptrdiff_t from_step, bool streams) {
   if (bytes >= LONG_ROW && ((uintptr_t)to | (rows > 1 ? (uintptr_t)to_step : 0)) % CACHE_LINE) {
     for (int64_t i = 0; i < rows; i++) memcpy(to + i * to_step, from + i * from_step, bytes);
     return;
   }
-  uintptr_t lead = rows == 1 ? FORESIGHT : GREATER(FORESIGHT / (unsigned)bytes, TOGETHER) * from_step;
+  uintptr_t lead = !streams ? 0 : rows == 1 ? FORESIGHT : GREATER(FORESIGHT / (unsigned)bytes, TOGETHER) * from_step;
   int64_t i = 0;
-  for (; i + TOGETHER <= rows; i += TOGETHER)
+  for (; streams && i + TOGETHER <= rows; i += TOGETHER)
     copy_together(to + i * to_step, from + i * from_step, TOGETHER, bytes, to_step, from_step, lead);
   for (; i < rows; i++) copy_together(to + i * to_step, from + i * from_step, 1, bytes, 0, 0, lead);
 }
@@ -168,14 +168,15 @@ TARGET static void transpose(char *to, const char *from, const Listed *rows, con
   BY_SIZE(bytes, transpose)(to, from, rows, columns);
 }
 
-TARGET static void copy(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes) {
+TARGET static void copy(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes,
+                        bool streams) {
   size_t length = (size_t)(columns->side * bytes);
   if (columns->to != bytes || (columns->from && columns->from != bytes))
     BY_SIZE(bytes, copy_apart)(to, from, *rows, *columns);
   else if (!columns->from)
     BY_SIZE(bytes, fill_rows)(to, from, *rows, length);
   else if (length > 2 * CACHE_LINE)
-    copy_rows(to, from, rows->side, length, rows->to, rows->from);
+    copy_rows(to, from, rows->side, length, rows->to, rows->from, streams);
   else
     copy_short_rows(to, from, *rows, length);
 }

@@ -59,7 +59,7 @@ static Matrix transposed(Matrix x) { return (Matrix){x.first, x.across, x.down, 
 static Rows pack(const MmaPlan *x, const Thread *thread, size_t offset, Matrix from, int columns) {
   Rows to = {thread->frame + offset, (ptrdiff_t)columns * x->bytes};
   thread->loops->copy(to.first, from.first, &(CopyAxis){from.rows, to.pitch, from.down},
-                      &(CopyAxis){from.columns, x->bytes, from.across}, x->bytes);
+                      &(CopyAxis){from.columns, x->bytes, from.across}, x->bytes, false);
   return to;
 }
 
@@ -183,7 +183,7 @@ static bool run_mma(const Step *step, Thread *thread) {
   }
   if ((m < x->m || n < x->n) && out.first != acc.first) {
     thread->loops->copy(out.first, acc.first, &(CopyAxis){x->m, out.pitch, acc.pitch},
-                        &(CopyAxis){x->n, x->bytes, x->bytes}, x->bytes);
+                        &(CopyAxis){x->n, x->bytes, x->bytes}, x->bytes, false);
     acc = out;
   }
   multiply(x, thread, (Targets){out, out, acc}, a, b);

@@ -1,8 +1,9 @@
 // Shares a job between the calling thread and a pool of workers.
 //
 // Each member starts on a stretch of the items that is its own, and so meets the same memory in one job after another;
-// then it helps with the others' stretches. The caller takes back an offer that a worker has not yet accepted, so it
-// never waits for one to wake. Waking costs more than many a job, so a worker spins for a moment before it sleeps.
+// then it helps with the others' stretches, but for their last few items, whose memory is likely in their owner's
+// cache. The caller takes back an offer that a worker has not yet accepted, so it never waits for one to wake. Waking
+// costs more than many a job, so a worker spins for a moment before it sleeps.
 #include "cpu/pool.h"
 
 #include <pthread.h>
@@ -16,7 +17,7 @@
 #include "runtime/environment.h"
 
 #define SPIN_SECONDS 300e-6
-enum { SPINS_A_YIELD = 512, WAIT_NANOSECONDS = 20000000 };
+enum { SPINS_A_YIELD = 512, WAIT_NANOSECONDS = 20000000, USUAL_CACHE_BYTES = 1 << 20 };
 
 typedef enum MemberState { IDLE, OFFERED, WORKING, CLOSING } MemberState;
 
@@ -33,8 +34,9 @@ typedef struct Member {
 
 struct CpuPool {
   int threads, started; // both count the caller
-  pid_t process;        // that the workers belong to
-  int64_t unshared;     // the cost of the jobs that have just run alone, one hard on another
+  size_t cache_bytes;
+  pid_t process;    // that the workers belong to
+  int64_t unshared; // the cost of the jobs that have just run alone, one hard on another
   double last_alone;
   atomic_int awake; // workers
   atomic_bool caller_sleeps;
@@ -81,6 +83,7 @@ static void *work(void *context) {
     state = OFFERED;
     if (!atomic_compare_exchange_strong(&self->state, &state, WORKING)) continue;
     self->job->run(self->job, (int)(self - pool->members));
+    if (self->next < self->end && !self->job->in_order) self->job->deserted = true;
     self->state = IDLE;
     if (pool->caller_sleeps) wake(pool, &pool->finished);
   }
@@ -151,7 +154,9 @@ bool pool_claim(PoolJob *job, Claim *claim) {
     Member *owner = &job->pool->members[(claim->member + claim->passed) % stretches];
     // The other cores' lines are slow to come, so all are asked for at once.
     for (int i = 0; claim->passed == 1 && i < stretches; i++) __builtin_prefetch(&job->pool->members[i].next);
-    if (atomic_load_explicit(&owner->next, memory_order_relaxed) >= owner->end) continue;
+    int64_t left = owner->end - atomic_load_explicit(&owner->next, memory_order_relaxed);
+    if (left <= 0) continue;
+    if (claim->passed && left <= job->spared && (owner == job->pool->members || owner->state == WORKING)) continue;
     claim->first = atomic_fetch_add(&owner->next, job->claim);
     claim->end = LESSER(claim->first + job->claim, owner->end);
     if (claim->first < claim->end) return true;
@@ -188,6 +193,9 @@ void pool_run(PoolJob *job, int64_t cost) {
     if (state == OFFERED && atomic_compare_exchange_strong(&member->state, &state, IDLE)) continue;
     if (!spin_while(member, WORKING)) sleep_for(job, member);
   }
+  if (!job->deserted) return;
+  job->spared = 0;
+  job->run(job, 0);
 }
 
 // Pages are touched only as they are used, and the buffer of a tile that stays in its array never is.
@@ -212,6 +220,11 @@ CpuPool *cpu_pool_new(void) {
   if (!pool) return NULL;
   memset(pool, 0, bytes);
   pool->threads = threads;
+  pool->cache_bytes = USUAL_CACHE_BYTES;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  long cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (cache > 0) pool->cache_bytes = (size_t)cache / 4 * 3;
+#endif
   return pool;
 }
 
@@ -229,3 +242,4 @@ void cpu_pool_free(CpuPool *pool) {
 }
 
 int cpu_pool_threads(const CpuPool *pool) { return pool->threads; }
+size_t cpu_pool_cache_bytes(const CpuPool *pool) { return pool->cache_bytes; }

@@ -16,9 +16,11 @@ typedef struct PoolJob {
   void (*run)(struct PoolJob *job, int member);
   // May be NULL. Called now and then on the calling thread, while that waits.
   void (*idle)(struct PoolJob *job);
-  int64_t items, claim; // so many are claimed together
-  bool in_order;        // they must start in rising order
-  int members;          // that have been offered it
+  int64_t items, claim;  // so many are claimed together
+  int64_t spared;        // at the end of a stretch, which a member that is at work does sooner than any other
+  bool in_order;         // they must start in rising order
+  int members;           // that have been offered it
+  _Atomic bool deserted; // a worker has left items that were spared for it
 } PoolJob;
 
 // Zeroed but for `member`, it has claimed nothing yet.

@@ -66,6 +66,13 @@ static Location plan_reshape(StepPlanner *p, Location value, const Shape *shape)
   return dense_at(&value, value.dtype, shape);
 }
 
+// Only an operation on several operands reads a loan that repeats.
+static Location plan_broadcast(StepPlanner *p, const Node *node, Location value) {
+  const Node *user = p->lives[node->id].uses == 1 ? p->lives[node->id].user : NULL;
+  bool lends = user && user->region == node->region && op_has(user->op, ELEMENTWISE) && user->operand_count > 1;
+  return broadcast_value(lends ? value : settled(p, value), &node->type.shape);
+}
+
 // A product or a store takes any strides, and so saves the copy.
 static Location plan_permute(StepPlanner *p, const Node *node, Location value) {
   const Node *user = p->lives[node->id].uses == 1 ? p->lives[node->id].user : NULL;
@@ -103,7 +110,7 @@ static void plan_node(StepPlanner *p, const Node *node) {
   if (!is_slight(node) && node->op != OP_STORE) p->tail = 0;
   switch (node->op) {
   case OP_IOTA: bind_value(p, node, plan_iota(p, node)); break;
-  case OP_BROADCAST: bind_value(p, node, broadcast_value(settled(p, first), &node->type.shape)); break;
+  case OP_BROADCAST: bind_value(p, node, plan_broadcast(p, node, first)); break;
   case OP_RESHAPE: bind_value(p, node, plan_reshape(p, first, &node->type.shape)); break;
   case OP_PERMUTE: bind_value(p, node, plan_permute(p, node, first)); break;
   case OP_TAKE: bind_value(p, node, plan_take(p, node)); break;

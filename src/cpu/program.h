@@ -18,6 +18,13 @@ typedef struct RaceCheck RaceCheck;
 
 enum { FORESEEN = 16 };
 
+// So many planes, each of which is like `plane`. The first is what is left of `rest`.
+typedef struct Foreseen {
+  Foresight rest, plane;
+  int planes;
+  uintptr_t pitch;
+} Foreseen;
+
 typedef struct Thread {
   char *frame; // starts with the block's three ids
   const CpuLaunch *launch;
@@ -28,7 +35,7 @@ typedef struct Thread {
   bool streams;     // the launch's arrays are too large for the cores' own caches
   RaceCheck *check; // for a checked program
   // A ring of what loads and stores will most likely use in their next turn, for chains to ask for.
-  Foresight foreseen[FORESEEN];
+  Foreseen *foreseen;
   unsigned first_foreseen, end_foreseen;
 } Thread;
 
@@ -106,7 +113,7 @@ typedef struct Copy {
   int64_t sides[MAX_RANK], to[MAX_RANK], from[MAX_RANK];
 } Copy;
 
-void copy_box(const Loops *loops, char *to, const char *from, const Copy *box);
+void copy_box(const Thread *thread, char *to, const char *from, const Copy *box);
 
 // Calls function(..., bytes) with the size of an element as a constant, for which memcpy is one instruction.
 #define WITH_CONSTANT_BYTES(bytes, function, ...) \

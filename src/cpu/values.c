@@ -180,7 +180,7 @@ typedef struct CopyPlan {
 } CopyPlan;
 
 static bool run_copy(const Step *step, Thread *thread) {
-  copy_box(thread->loops, thread->frame + step->out, thread->frame + step->in[0], step->plan);
+  copy_box(thread, thread->frame + step->out, thread->frame + step->in[0], step->plan);
   return true;
 }
 
@@ -188,7 +188,7 @@ static bool run_lent_copy(const Step *step, Thread *thread) {
   const CopyPlan *plan = step->plan;
   Copy box = plan->box;
   const char *from = source_box(&plan->from, thread, box.from);
-  copy_box(thread->loops, thread->frame + step->out, from, &box);
+  copy_box(thread, thread->frame + step->out, from, &box);
   return true;
 }
 

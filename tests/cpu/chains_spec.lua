@@ -55,7 +55,7 @@ end
 
 describe("a chain on the CPU", function()
   local INTEGERS = { dtype = "i32", device = "cpu" }
-  for _, sides in ipairs { { 1, 2100 }, { 2, 1088 }, { 24, 96 }, { 70, 32 }, { 40, 27 }, { 2, 16 } } do
+  for _, sides in ipairs { { 1, 2100 }, { 2, 1088 }, { 6, 288 }, { 24, 96 }, { 70, 32 }, { 40, 27 }, { 2, 16 } } do
     local TM, TN = table.unpack(sides)
     it(("is right for tiles of %d x %d, whole or cut short"):format(TM, TN), function()
       for seed = 1, 24 do

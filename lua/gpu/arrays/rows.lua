@@ -94,7 +94,8 @@ local function whole_rows(how, on_cpu, out, x, shape, ...)
   local index = { gpu.bid(1), 1 }
   local tile = lines.load(x, index, shape, working_dtype(x), how.pad)
   -- A CPU would work out the mask for each row.
-  local inside = on_cpu and x:inside({ 1, 1 }, { 1, shape[2] }) or x:inside(index, shape)
+  local inside = on_cpu and gpu.arange(shape[2], "i32"):le(gpu.astype(x.shape[2], "i32")):unsqueeze(1)
+    or x:inside(index, shape)
   local summary = { how.summarize(tile, inside, gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
   out:store(index, finish(how, tile, 1, summary, ...))
   if not is_doubted(how, summary, ...) then return end

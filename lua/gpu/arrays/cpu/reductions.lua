@@ -7,6 +7,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local BLOCKS, LEAST_STEPS, MOST_STEPS = 64, 8, 64
+local LARGE = 1 << 22 -- from here on, a tile that is read where it lies can be long and leave blocks enough
 
 -- For argmin and argmax: the best of each row, which is NaN if any is, and where it first stands.
 local function first_best(choose, tile, before)
@@ -62,9 +63,9 @@ end
 
 -- Reducing a tile is cheap only along its rows, and for one array. Otherwise most of the work is left to the steps.
 ---@return integer[] shape, integer[] grid
-local function tiles_for(outer, length, inner, by_rows)
-  if by_rows then return tiles.of_lines(outer, length, inner, tiles.AREA) end
-  local area, across = tiles.AREA // 2, tiles.side(inner, tiles.widest_for(outer * inner))
+local function tiles_for(outer, length, inner, by_rows, in_place)
+  if by_rows then return tiles.of_lines(outer, length, inner, tiles.line(in_place)[1]) end
+  local area, across = tiles.AREA, tiles.side(inner, tiles.widest_for(outer * inner))
   local along = tiles.power_within(math.min(area // across, math.max(length // LEAST_STEPS, 1)))
   local down = tiles.rest(outer, area, along * across)
   return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }
@@ -74,7 +75,8 @@ end
 local function reduce_lines(outs, xs, how, lift, divisor)
   local outer, length, inner = table.unpack(xs[1].shape)
   local by_rows = inner == 1 and (#how.dtypes == 1 or lift ~= nil and how.choose ~= nil)
-  local shape, grid = tiles_for(outer, length, inner, by_rows)
+  local in_place = xs[1].dtype == how.dtypes[1] and xs[1].strides[2] == 1 and not lift and xs[1].size >= LARGE
+  local shape, grid = tiles_for(outer, length, inner, by_rows, in_place)
   local blocks = grid[1] * grid[3]
   local steps =
     math.min(math.max(2 * blocks >= BLOCKS and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS), MOST_STEPS)
