@@ -196,6 +196,13 @@
 ---@field sync fun(s: gpu.Stream) # Waits for this stream's work.
 ---@field close fun(s: gpu.Stream) # Lets go of the stream now.
 
+---@class gpu.ExplainedLaunch
+---@field file string that of its first line
+---@field lines integer[] in that file, in order
+---@field operations integer
+---@field bytes integer
+---@field reason string why it could not join the next
+
 ---@class gpu.Graph
 ---@field launch fun(g: gpu.Graph) # Replays the recorded work.
 ---@field free fun(g: gpu.Graph) # Lets go of the graph and its arrays now.

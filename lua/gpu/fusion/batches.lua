@@ -3,6 +3,7 @@
 local Bindings = require "gpu.fusion.bindings"
 local core = require "gpu.core"
 local gpu = require "gpu"
+local lists = require "gpu.fusion.lists"
 local remembering = require "gpu.fusion.remembering"
 
 local MOST_MEMBERS, MOST_ARRAYS, MOST_NUMBERS, MOST_PARAMETERS = 8, 64, 200, 480
@@ -32,19 +33,19 @@ local function new_kernel(members)
   return gpu.kernel(function(...) from(1, ...) end, { name = "fused" })
 end
 
----@param batch gpu.Launch[]
----@return gpu.Launch
+---@param batch fusion.Launch[]
+---@return fusion.Launch
 local function combine(batch)
   local joint, members, key, parts, blocks = { nodes = {}, reads = {}, writes = {} }, {}, {}, {}, 0
   for k, launch in ipairs(batch) do
-    local program = launch.program --[[@as gpu.Program]]
+    local program = launch.program --[[@as fusion.Program]]
     local grid = program.grid
     members[k] = { f = program.f, count = #program.bindings, rank = #grid }
     key[k] = ("%p"):format(program.f)
     parts[k] = Bindings.pack { blocks + 1, table.unpack(grid, 1, #grid - 1) } .. program.bindings:packed()
     blocks = blocks + grid[1] * (grid[2] or 1) * (grid[3] or 1)
     for field, list in pairs(joint) do
-      table.move(launch[field], 1, #launch[field], #list + 1, list)
+      lists.extend(list, launch[field])
     end
   end
   -- The kernel keeps its functions, so their addresses stay theirs.
@@ -57,7 +58,7 @@ local function combine(batch)
 end
 
 ---@param batch table
----@param launch gpu.Launch
+---@param launch fusion.Launch
 ---@return boolean
 local function admits(batch, launch)
   local bindings = launch.program and launch.program.bindings
@@ -73,8 +74,8 @@ local function admits(batch, launch)
     and batch.parameters + bindings.parameter_count + 3 <= MOST_PARAMETERS
 end
 
----@param launches gpu.Launch[]
----@return gpu.Launch[]
+---@param launches fusion.Launch[]
+---@return fusion.Launch[]
 return function(launches)
   local batches, batch = {}, nil
   for _, launch in ipairs(launches) do

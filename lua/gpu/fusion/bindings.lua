@@ -5,14 +5,14 @@ local pack = string.pack
 
 local VIEW <const>, RECORDED_NUMBER <const>, INTEGER <const>, FLOAT <const> = 0, 1, 2, 3 -- as in fusion/replay.c
 
----@class gpu.Bindings
+---@class fusion.Bindings
 ---@field [integer] string
 ---@field array_count integer
 ---@field parameter_count integer the most addresses, extents, strides and numbers that a kernel could use
 local Bindings = {}
 Bindings.__index = Bindings
 
----@return gpu.Bindings
+---@return fusion.Bindings
 function Bindings.new() return setmetatable({ array_count = 0, parameter_count = 0 }, Bindings) end
 
 -- Adds a region, a recorded number or a plain one, and gives its place.

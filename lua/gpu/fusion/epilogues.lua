@@ -2,6 +2,7 @@
 -- product's left operand, and other products of that operand.
 local expressions = require "gpu.fusion.expressions"
 local finishing = require "gpu.fusion.finishing"
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 
 local MOST_SIBLINGS, MOST_OPERANDS = 3, 12
@@ -9,11 +10,11 @@ local FARTHEST = 16 -- the most steps that one is moved past
 local THIN = 16
 
 -- The access as a region of that shape, in which `place` says where each point of the group is.
----@param group gpu.Group
----@param place gpu.Access
+---@param group fusion.Group
+---@param place fusion.Access
 ---@param shape integer[]
----@param value gpu.Value
----@return gpu.Region?
+---@param value fusion.Value
+---@return fusion.Region?
 local function as_region(group, place, shape, value)
   local units, strides, access = regions.row_major(shape), {}, value.access
   for _, axis in ipairs(group.axes) do
@@ -35,11 +36,11 @@ end
 
 -- For a group of elementwise nodes, whose stores overlap no load but their own: its function of the tiles of `first`,
 -- its other operands, and its stores.
----@param group gpu.Group
----@param first gpu.Value[]
----@param place gpu.Access
+---@param group fusion.Group
+---@param first fusion.Value[]
+---@param place fusion.Access
 ---@param shape integer[]
----@return { f: function, operands: any[], outs: gpu.Region[] }?
+---@return { f: function, operands: any[], outs: fusion.Region[] }?
 local function as_function(group, first, place, shape)
   for _, node in ipairs(group.nodes) do
     if node.kind ~= "map" then return nil end
@@ -62,10 +63,10 @@ local function as_function(group, first, place, shape)
 end
 
 -- Whether none of these regions is written by the steps from one place to another.
----@param steps gpu.Step[]
+---@param steps fusion.Step[]
 ---@param first integer
 ---@param last integer
----@param inputs gpu.Region[]
+---@param inputs fusion.Region[]
 ---@return boolean
 local function stay_unchanged(steps, first, last, inputs)
   if last - first > FARTHEST then return false end
@@ -84,7 +85,7 @@ local function stay_unchanged(steps, first, last, inputs)
 end
 
 local function absorb(step, other)
-  table.move(other.nodes, 1, #other.nodes, #step.nodes + 1, step.nodes)
+  lists.extend(step.nodes, other.nodes)
   other.kind, other.nodes = "nothing", {}
 end
 
@@ -94,42 +95,37 @@ local function are_siblings(a, b)
 end
 
 -- The product or attention whose result only this load reads.
+---@param load fusion.Value
+---@return fusion.Node?
 local function sole_source(load)
   local buffer = load.buffer
-  local node = buffer.is_new
-    and not buffer.is_wanted
-    and #buffer.writes == 1
-    and #buffer.readers == 1
-    and buffer.writes[1]
-  return node
-      and node.step.kind == node.kind
-      and (node.kind == "product" or node.call.name == "attention" and node.kind == "call")
-      and node
-    or nil
+  if not buffer.is_new or buffer.is_wanted or #buffer.writes > 1 or #buffer.readers > 1 then return nil end
+  local node = buffer.writes[1]
+  return (node.kind == "product" or node.call.name == "attention") and node or nil
+end
+
+---@param a fusion.Node
+---@param b fusion.Node
+---@return boolean
+local function are_twins(a, b)
+  return a.kind == "product"
+    and b.kind == "product"
+    and are_siblings(a, b)
+    and regions.same_list(a.targets[1].shape, b.targets[1].shape)
 end
 
 -- The group becomes the product or the attention, which is delayed until then.
----@param steps gpu.Step[]
----@param index integer
-local function take_epilogue(steps, index)
-  local group, sums, sources, place =
-    steps[index], --[[@as gpu.Group]]
-    {},
-    {},
-    nil
+---@param steps fusion.Step[]
+---@param group fusion.Group
+local function take_epilogue(steps, group)
+  local sums, sources, place = {}, {}, nil
   for _, load in ipairs(finishing.loads(group)) do
-    local node, first = sole_source(load), sources[1]
+    local node = sole_source(load)
     local own = node and group:place_in(load.access, node.targets[1])
-    local suits = own and not first
-      or own
-        and #sources == 1
-        and node.kind == "product"
-        and first.kind == "product"
-        and are_siblings(node, first)
-        and regions.same_list(node.targets[1].shape, first.targets[1].shape)
-        and group.same_access(own, place)
-    if suits and stay_unchanged(steps, node.step.index + 1, index, node.inputs) then
-      sums[#sums + 1], sources[#sources + 1], place = load, node, own
+    if node and own and stay_unchanged(steps, node.step.index + 1, group.index, node.inputs) then
+      if not place or #sources == 1 and are_twins(node, sources[1]) and group.same_access(own, place) then
+        sums[#sums + 1], sources[#sources + 1], place = load, node, own
+      end
     end
   end
   local epilogue = place and as_function(group, sums, place, sources[1].targets[1].shape)
@@ -177,9 +173,10 @@ local function take_prologue(steps, index)
     return absorb(step, earlier)
   end
   if earlier.kind ~= "group" or #earlier.stores ~= 1 then return end
-  local group = earlier --[[@as gpu.Group]]
+  local group = earlier --[[@as fusion.Group]]
   local place, loads = group:place_in(group.stores[1].value.access, whole), finishing.loads(group)
-  for _, load in ipairs(place and stay_unchanged(steps, earlier.index + 1, index, loads) and loads or {}) do
+  if not (place and stay_unchanged(steps, earlier.index + 1, index, loads)) then return end
+  for _, load in ipairs(loads) do
     local left = load.buffer.dtype == buffer.dtype and as_region(group, place, a.shape, load)
     local prologue = left
       and regions.footprint(left) == regions.size(a.shape)
@@ -193,15 +190,17 @@ end
 
 -- A step that another has absorbed is left with the kind "nothing". One of the kind "product" or "attention" gets its
 -- `sources`, and perhaps `epilogue`, `prologue`, `norm` and another left operand, `a`.
----@param steps gpu.Step[]
+---@param steps fusion.Step[]
 return function(steps)
   local has_any = false
   for index, step in ipairs(steps) do
     step.index, has_any = index, has_any or step.kind ~= "group"
   end
   if not has_any then return end
-  for index, step in ipairs(steps) do
-    if step.kind == "group" then take_epilogue(steps, index) end
+  for _, step in ipairs(steps) do
+    if step.kind == "group" then
+      take_epilogue(steps, step --[[@as fusion.Group]])
+    end
   end
   for index, step in ipairs(steps) do
     if step.kind == "product" then

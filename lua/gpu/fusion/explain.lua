@@ -5,13 +5,6 @@ local gpu = require "gpu"
 
 local explain = {}
 
----@class gpu.ExplainedLaunch
----@field file string that of its first line
----@field lines integer[] in that file, in order
----@field operations integer
----@field bytes integer
----@field reason string why it could not join the next
-
 ---@param lines integer[]
 ---@return string
 local function show_lines(lines)
@@ -45,7 +38,7 @@ function Explanation:__tostring()
   return table.concat(rows, "\n")
 end
 
----@param launch gpu.PlannedLaunch
+---@param launch fusion.PlannedLaunch
 ---@param otherwise string
 ---@return gpu.ExplainedLaunch
 local function describe(launch, otherwise)

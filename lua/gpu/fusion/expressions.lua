@@ -3,6 +3,7 @@
 local core = require "gpu.core"
 local gpu = require "gpu"
 local helpers = require "gpu.fusion.helpers"
+local lists = require "gpu.fusion.lists"
 local remembering = require "gpu.fusion.remembering"
 local tiles = require "gpu.fusion.tiles"
 
@@ -15,7 +16,7 @@ local SYMBOLS = {
   __add = "+", __sub = "-", __mul = "*", __div = "/", __idiv = "//", __mod = "%", __pow = "^",
   __band = "&", __bor = "|", __bxor = "~", __shl = "<<", __shr = ">>", __unm = "-", __bnot = "~",
 }
-local WRAPPING = { __add = true, __sub = true, __mul = true, __band = true, __bor = true, __bxor = true, __shl = true }
+local WRAPPING = lists.set_of_words "__add __sub __mul __band __bor __bxor __shl"
 
 -- How a reduction combines two values, and what it starts from.
 ---@type table<string, { combine: string, identity: string }>
@@ -47,7 +48,7 @@ local function fold(node, texts)
 end
 
 -- Of a node of the kind "map", given those of its operands. Each result takes the dtype that it would have had alone.
----@param node gpu.Node
+---@param node fusion.Node
 ---@param texts string[]
 ---@return string
 function expressions.of(node, texts)
@@ -78,8 +79,8 @@ end
 
 -- An elementwise function for a group that has only nodes of the kind "map". It takes the tiles of `first`, and then
 -- its other loads and numbers, which are the second result. It gives a tile for each store.
----@param group gpu.Group
----@param first gpu.Value[]
+---@param group fusion.Group
+---@param first fusion.Value[]
 ---@return function, any[]
 function expressions.elementwise(group, first)
   local names, inputs, lines, results = {}, {}, { "(...)\nlocal a, v = { ... }, {}" }, {}

@@ -1,6 +1,7 @@
 -- Readies a group that nothing more will join: simplifies its axes, and settles how it reaches memory.
 local Group = require "gpu.fusion.group"
 local core = require "gpu.core"
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 
 local finishing = {}
@@ -9,8 +10,8 @@ local abs = math.abs
 local WIDEST_WINDOW = 8
 
 -- The loads that its stores depend on, in a fixed order.
----@param group gpu.Group
----@return gpu.Value[]
+---@param group fusion.Group
+---@return fusion.Value[]
 function finishing.loads(group)
   local loads, seen = {}, {}
   local function visit(value)
@@ -32,9 +33,9 @@ function finishing.loads(group)
   return loads
 end
 
----@param group gpu.Group
----@param loads gpu.Value[]
----@return gpu.Access[] loaded, gpu.Access[] stored
+---@param group fusion.Group
+---@param loads fusion.Value[]
+---@return fusion.Access[] loaded, fusion.Access[] stored
 function finishing.accesses(group, loads)
   local loaded, stored = {}, {}
   for k, value in ipairs(loads) do
@@ -48,20 +49,6 @@ end
 
 -- ---- Axes
 
-local function remove(list, item)
-  for k, other in ipairs(list) do
-    if other == item then return table.remove(list, k) end
-  end
-  return nil
-end
-
-local function has(list, item)
-  for _, other in ipairs(list) do
-    if other == item then return true end
-  end
-  return false
-end
-
 local function can_merge(group, accesses, outer, inner)
   if outer == group.part_axis or inner == group.part_axis or group.reduced[outer] ~= group.reduced[inner] then
     return false
@@ -70,7 +57,7 @@ local function can_merge(group, accesses, outer, inner)
     if parent == outer or parent == inner then return false end
   end
   for _, value in ipairs(group.reductions) do
-    if has(value.axes, outer) ~= has(value.axes, inner) then return false end
+    if (lists.find(value.axes, outer) == nil) ~= (lists.find(value.axes, inner) == nil) then return false end
   end
   for _, access in ipairs(accesses) do
     if (access.strides[outer] or 0) ~= (access.strides[inner] or 0) * group.extents[inner] then return false end
@@ -79,11 +66,10 @@ local function can_merge(group, accesses, outer, inner)
 end
 
 -- Leaves the fewest axes that pair the same elements, and at least one.
----@param group gpu.Group
----@param loads gpu.Value[]
+---@param group fusion.Group
+---@param loads fusion.Value[]
 function finishing.merge_axes(group, loads)
-  local accesses, stored = finishing.accesses(group, loads)
-  table.move(stored, 1, #stored, #accesses + 1, accesses)
+  local accesses = lists.extend(finishing.accesses(group, loads))
   for k = #group.axes, 1, -1 do
     local outer = group.axes[k]
     for _, inner in ipairs(group.axes) do
@@ -94,7 +80,7 @@ function finishing.merge_axes(group, loads)
           access.strides[outer] = nil
         end
         for _, value in ipairs(group.reductions) do
-          remove(value.axes, outer)
+          lists.remove(value.axes, outer)
         end
         break
       end
@@ -106,10 +92,10 @@ end
 -- ---- Stores over what is loaded
 
 -- A block may write what it has itself read. Any other store over a load goes to scratch first, and is then copied.
----@param group gpu.Group
----@param loads gpu.Value[]
----@param new_scratch fun(like: gpu.Buffer, shape: integer[]): gpu.Buffer
----@return { to: gpu.Region, from: gpu.Region }[]
+---@param group fusion.Group
+---@param loads fusion.Value[]
+---@param new_scratch fun(like: fusion.Buffer, shape: integer[]): fusion.Buffer
+---@return { to: fusion.Region, from: fusion.Region }[]
 function finishing.stage_stores(group, loads, new_scratch)
   local copies = {}
   for _, store in ipairs(group.stores) do
@@ -191,8 +177,8 @@ local function open_window(group, members, guards)
 end
 
 -- Loads of one buffer at small distances become loads of one view at constant offsets, which share their reads.
----@param group gpu.Group
----@param loads gpu.Value[]
+---@param group fusion.Group
+---@param loads fusion.Value[]
 ---@param guards integer[][] gets the arguments of core.spans that must hold for the plan to be used again
 function finishing.find_windows(group, loads, guards)
   local clusters, in_place = {}, {}
@@ -201,13 +187,13 @@ function finishing.find_windows(group, loads, guards)
   end
   for _, load in ipairs(loads) do
     if #group.loads[load.buffer] > 1 and group:is_plain(load.access) and not in_place[load] then
-      local home, shifts = 0, nil
+      local home = 0
       repeat
         home = home + 1
         clusters[home] = clusters[home] or { buffer = load.buffer, access = load.access }
-        shifts = clusters[home].buffer == load.buffer and shifts_between(clusters[home].access, load.access)
+        local shifts = clusters[home].buffer == load.buffer and shifts_between(clusters[home].access, load.access)
+        if shifts then table.insert(clusters[home], { value = load, shifts = shifts }) end
       until shifts
-      table.insert(clusters[home], { value = load, shifts = shifts })
     end
   end
   for _, members in ipairs(clusters) do

@@ -1,46 +1,50 @@
--- A group is the nodes that become one tile kernel. It has a list of axes, over which it computes values. A value starts
--- as a load; when the node that wrote those elements joins, it is defined by that node, on loads of its operands.
+-- A group is the nodes that become one tile kernel. It computes values over a list of axes. A value starts as a load;
+-- when the node that wrote those elements joins, it is defined by that node, on loads of its operands.
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 local tiles = require "gpu.fusion.tiles"
 
 local abs = math.abs
 
 -- Where an element lies for each point of a group. Axes along which it does not move are left out.
----@class gpu.Access
+---@class fusion.Access
 ---@field offset integer
 ---@field strides table<integer, integer> by axis
 
----@class gpu.Value
----@field group gpu.Group
----@field buffer gpu.Buffer
----@field access gpu.Access
----@field region gpu.Region which holds all that it reads
----@field node gpu.Node?
+---@class fusion.Value
+---@field group fusion.Group
+---@field buffer fusion.Buffer
+---@field access fusion.Access
+---@field region fusion.Region which holds all that it reads
+---@field node fusion.Node?
 ---@field operands any[]?
 ---@field axes integer[]? those that it reduces; or those that make the pieces of a cat, or that a take picks along
 ---@field [string] any
 
----@class gpu.Store
----@field value gpu.Value
----@field region gpu.Region
+---@class fusion.Store
+---@field value fusion.Value
+---@field region fusion.Region
+---@field buffer fusion.Buffer? with `access`, the scratch that takes it first
+---@field access fusion.Access?
+---@field load fusion.Value? of the same elements
 
 -- An axis is an integer. Those that are not in `axes` are derived: a stretch of a parent, or picked by an index.
----@class gpu.Group: gpu.Step
+---@class fusion.Group: fusion.Step
 ---@field axes integer[]
 ---@field extents integer[]
 ---@field parents table<integer, integer>
 ---@field starts table<integer, integer> in the parent
----@field pickers table<integer, gpu.Value>
+---@field pickers table<integer, fusion.Value>
 ---@field pinned table<integer, boolean> it may not be split
 ---@field reduced table<integer, boolean>
 ---@field part_axis integer? which counts the parts of partial reductions
----@field values gpu.Value[]
----@field loads table<gpu.Buffer, gpu.Value[]>
+---@field values fusion.Value[]
+---@field loads table<fusion.Buffer, fusion.Value[]>
 ---@field array_count integer
----@field stores gpu.Store[]
----@field reductions gpu.Value[]
----@field frames { shape: integer[], place: gpu.Access }[] ways to cover shapes, by which other nodes may join
----@field nodes gpu.Node[]
+---@field stores fusion.Store[]
+---@field reductions fusion.Value[]
+---@field frames { shape: integer[], place: fusion.Access }[] ways to cover shapes, by which other nodes may join
+---@field in_hand fusion.Access[]? those of a joining that is being worked out
 local Group = {}
 Group.__index = Group
 
@@ -59,8 +63,8 @@ function Group:add_axis(extent)
 end
 
 -- A group that covers the node's shape.
----@param node gpu.Node
----@return gpu.Group
+---@param node fusion.Node
+---@return fusion.Group
 function Group.new(node)
   -- stylua: ignore
   local self = setmetatable({
@@ -85,12 +89,7 @@ end
 function Group:split(axis, extent)
   local inner = self:derive(extent)
   self.extents[axis] = self.extents[axis] // extent
-  for k, other in ipairs(self.axes) do
-    if other == axis then
-      table.insert(self.axes, k + 1, inner)
-      break
-    end
-  end
+  table.insert(self.axes, lists.find(self.axes, axis) + 1, inner)
   local function rewrite(access)
     local strides = access.strides
     if strides[axis] and not strides[inner] then
@@ -126,11 +125,11 @@ end
 
 -- Given a `place` in a row-major array of that shape, the same element's in one with these strides. It is nil if a step
 -- along an axis would carry from one run into the next; splitting that axis is tried first.
----@param place gpu.Access
+---@param place fusion.Access
 ---@param shape integer[]
 ---@param strides integer[]
 ---@param offset integer
----@return gpu.Access?
+---@return fusion.Access?
 function Group:compose(place, shape, strides, offset)
   local extents, steps, count = runs_of(shape, strides)
   local composed = {}
@@ -168,8 +167,8 @@ function Group:compose(place, shape, strides, offset)
   return { offset = start, strides = composed }
 end
 
----@param a gpu.Access
----@param b gpu.Access
+---@param a fusion.Access
+---@param b fusion.Access
 ---@return boolean
 function Group.same_access(a, b)
   if a.offset ~= b.offset then return false end
@@ -182,7 +181,7 @@ function Group.same_access(a, b)
   return true
 end
 
----@param access gpu.Access
+---@param access fusion.Access
 ---@return boolean
 function Group:is_plain(access)
   for axis in pairs(access.strides) do
@@ -192,7 +191,7 @@ function Group:is_plain(access)
 end
 
 -- Whether each block has elements of its own. Otherwise several would compute the same.
----@param access gpu.Access
+---@param access fusion.Access
 ---@return boolean
 function Group:covers_grid(access)
   for _, axis in ipairs(self.axes) do
@@ -204,7 +203,7 @@ end
 
 -- How many times the group would compute the value. One that is broadcast is computed again for each tile, and tiles
 -- are long along the last axis.
----@param access gpu.Access
+---@param access fusion.Access
 ---@return number
 function Group:evaluations(access)
   local count, moves = 1, {}
@@ -224,9 +223,9 @@ end
 
 -- The place, among the elements of `target` in row-major order, of those that `access` names. It is nil unless that is
 -- each of them once.
----@param access gpu.Access
----@param target gpu.Region
----@return gpu.Access?
+---@param access fusion.Access
+---@param target fusion.Region
+---@return fusion.Access?
 function Group:place_in(access, target)
   if not self:is_plain(access) then return nil end
   local by_stride, unmatched = {}, 0
@@ -255,9 +254,9 @@ end
 -- ---- Values
 
 -- The second result is true if it is new.
----@param region gpu.Region
----@param access gpu.Access
----@return gpu.Value, boolean
+---@param region fusion.Region
+---@param access fusion.Access
+---@return fusion.Value, boolean
 function Group:load(region, access)
   local buffer = region.buffer
   local loads = self.loads[buffer] or {}
@@ -271,15 +270,11 @@ function Group:load(region, access)
 end
 
 -- The value is no longer read from memory.
----@param value gpu.Value
+---@param value fusion.Value
 function Group:unload(value)
-  for k, other in ipairs(self.loads[value.buffer] or {}) do
-    if other == value then
-      table.remove(self.loads[value.buffer], k)
-      self.array_count = self.array_count - 1
-      return
-    end
-  end
+  local loads = self.loads[value.buffer] or {}
+  self.array_count = self.array_count - (lists.find(loads, value) and 1 or 0)
+  lists.remove(loads, value)
 end
 
 return Group

@@ -63,6 +63,7 @@ function helpers.softmax(x, inside, axes)
   return powers * (1 / powers:sum(axes))
 end
 
+---@return Tile normal, Tile doubted
 local function normalise(x, inside, axes, count, eps, centres)
   local mean = centres and gpu.where(inside, x, 0):sum(axes) / count
   if mean then x = x - mean end

@@ -11,25 +11,25 @@ local MOST_PLANNED_CALLS = 1 << 15
 local plans = remembering(MOST_PLANNED_CALLS)
 
 -- Is told of each plan before it runs.
----@type fun(plan: gpu.Plan, partial: boolean)?
+---@type fun(plan: fusion.Plan, partial: boolean)?
 fusion.observer = nil
 
----@param launch gpu.PlannedLaunch
+---@param launch fusion.PlannedLaunch
 ---@param arrays gpu.Array[]
 local function run_launch(launch, arrays)
   local makes, frees = launch.makes, launch.frees
-  for k = 1, makes and #makes or 0 do
+  for k = 1, #makes do
     arrays[makes[k].number] = empty(makes[k].shape, makes[k].placement)
   end
   launch.run(arrays)
-  for k = 1, frees and #frees or 0 do
+  for k = 1, #frees do
     free(arrays[frees[k]])
     arrays[frees[k]] = nil
   end
 end
 
 -- After a failure, the writes that the script made before the failing call must still happen.
----@param plan gpu.Plan
+---@param plan fusion.Plan
 ---@param arrays gpu.Array[]
 local function run_plan(plan, arrays)
   for k = 1, #plan do
@@ -45,7 +45,7 @@ local function run_plan(plan, arrays)
   end
 end
 
----@param plan gpu.Plan
+---@param plan fusion.Plan
 ---@return boolean
 local function holds(plan)
   for _, guard in ipairs(plan.guards) do

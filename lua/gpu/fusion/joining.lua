@@ -1,4 +1,5 @@
 -- How each kind of node is expressed over the axes of a group.
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 local tiles = require "gpu.fusion.tiles"
 
@@ -7,14 +8,14 @@ local row_major = regions.row_major
 local LONGEST_NESTED = 128 -- the result of a longer reduction is small enough to store, and frees the tiles of both
 
 -- What it takes for a node to join. Working one out changes nothing that the group computes.
----@class gpu.Joining
----@field accesses table<integer, gpu.Access> by input
+---@class fusion.Joining
+---@field accesses table<integer, fusion.Access> by input
 ---@field axes integer[]?
 ---@field added integer[]? those of them that the group is yet to have
----@field frame gpu.Access?
+---@field frame fusion.Access?
 
 -- Each gives a joining, or nil and the reason. `place` says which of the node's results each point of the group is.
----@type table<string, fun(group: gpu.Group, node: gpu.Node, place: gpu.Access): gpu.Joining?, string?>
+---@type table<string, fun(group: fusion.Group, node: fusion.Node, place: fusion.Access): fusion.Joining?, string?>
 local JOIN = {}
 
 local RESHAPED = "it is read through a reshape that its operands' strides do not allow"
@@ -63,7 +64,7 @@ end
 function JOIN.cat(group, node, place)
   local position = position_along(group, node, place, node.axis)
   local along, step = next(position and position.strides or {})
-  if step ~= 1 or next(position.strides, along) or group.pickers[along] then
+  if not along or step ~= 1 or next(position.strides, along) or group.pickers[along] then
     return nil, "the axis along which it joins is not read in order"
   end
   local was_pinned = group.pinned[along]
@@ -90,10 +91,10 @@ function JOIN.cat(group, node, place)
   return joining
 end
 
----@param group gpu.Group
----@param joining gpu.Joining
+---@param group fusion.Group
+---@param joining fusion.Joining
 ---@param whole boolean
----@return gpu.Joining?, string?
+---@return fusion.Joining?, string?
 local function if_tiles_fit(group, joining, whole)
   if #group.nodes == 0 then return joining end
   if #group.axes + #joining.added > tiles.MOST_AXES then return nil, "the kernel would have too many axes" end
@@ -134,13 +135,10 @@ local function take_run(group, free, extent)
   return nil
 end
 
--- An axis along which the result is broadcast serves as a reduced one, if it is as long. Otherwise the group gets another.
+-- An axis along which the result is broadcast serves as a reduced one, if it is as long. Otherwise one is added.
 function JOIN.reduce(group, node, place)
   if not group:is_plain(place) then return nil, "its result is read through indices or a cat" end
-  local x, kept, identity = node.inputs[1], {}, row_major(node.shape)
-  for k, extent in ipairs(node.shape) do
-    kept[k] = node.reduced[k] and 1 or extent
-  end
+  local x, kept, identity = node.inputs[1], node.kept, row_major(node.shape)
   local access = compose(group, place, kept, x.strides, x.offset)
   if not access then return nil, RESHAPED end
   local frame = compose(group, place, kept, identity, 0)
@@ -174,10 +172,10 @@ end
 
 local joinings = {}
 
----@param group gpu.Group
----@param node gpu.Node
----@param place gpu.Access
----@return gpu.Joining?, string? reason
+---@param group fusion.Group
+---@param node fusion.Node
+---@param place fusion.Access
+---@return fusion.Joining?, string? reason
 function joinings.find(group, node, place)
   group.in_hand = { place }
   local joining, reason = JOIN[node.kind](group, node, place)
@@ -186,10 +184,10 @@ function joinings.find(group, node, place)
 end
 
 -- Defines the value by the node, and calls `note_load` with each load that is new.
----@param value gpu.Value
----@param node gpu.Node
----@param joining gpu.Joining
----@param note_load fun(load: gpu.Value)
+---@param value fusion.Value
+---@param node fusion.Node
+---@param joining fusion.Joining
+---@param note_load fun(load: fusion.Value)
 function joinings.apply(value, node, joining, note_load)
   local group = value.group
   group:unload(value)
@@ -207,12 +205,13 @@ function joinings.apply(value, node, joining, note_load)
   if node.kind == "take" then group.pickers[value.axes[1]] = value.operands[1] end
   if node.kind == "cat" then group.pinned[group.parents[value.axes[1]]] = true end
   if not joining.added then return end
-  table.move(joining.added, 1, #joining.added, #group.axes + 1, group.axes)
+  lists.extend(group.axes, joining.added)
   for _, axis in ipairs(joining.axes) do
     group.reduced[axis], group.pinned[axis] = true, true
   end
   group.reductions[#group.reductions + 1] = value
-  local frame = joining.frame and group:place_in(joining.frame, { offset = 0, shape = { node.size }, strides = { 1 } })
+  local frame = joining.frame
+    and group:place_in(joining.frame, { buffer = value.buffer, offset = 0, shape = { node.size }, strides = { 1 } })
   if frame then table.insert(group.frames, { shape = node.shape, place = frame }) end
 end
 

@@ -16,22 +16,22 @@ local LARGE = { cpu = 1 << 15, gpu = 1 << 20 } -- from here on, elementwise work
 local SMALL = 1 << 22 -- up to here, it shares a launch with its neighbours
 local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a small operand
 
----@class gpu.Launch
----@field nodes gpu.Node[]
+---@class fusion.Launch
+---@field nodes fusion.Node[]
 ---@field reason string?
----@field reads gpu.Region[] these and the next need only their buffers, and for gpu.explain their shapes
----@field writes gpu.Region[]
+---@field reads fusion.Region[] these and the next need only their buffers, and for gpu.explain their shapes
+---@field writes fusion.Region[]
 ---@field makes_results boolean? it gives its new buffers their memory itself
 ---@field run fun(arrays: gpu.Array[])
----@field program gpu.Program? if it may share a launch
+---@field program fusion.Program? if it may share a launch
 
 -- What steps may add to the plan.
----@class gpu.Additions
----@field launches gpu.Launch[]
+---@class fusion.Additions
+---@field launches fusion.Launch[]
 ---@field guards integer[][]
----@field new_scratch fun(like: gpu.Buffer, shape: integer[]): gpu.Buffer
+---@field new_scratch fun(like: fusion.Buffer, shape: integer[]): fusion.Buffer
 
----@type table<string, fun(step: any, plan: gpu.Additions)>
+---@type table<string, fun(step: any, plan: fusion.Additions)>
 local LAUNCHERS = {}
 
 local function add(plan, step, launch)
@@ -168,8 +168,8 @@ local function is_elementwise(group)
   return not group.has_windows
 end
 
----@param group gpu.Group
----@param plan gpu.Additions
+---@param group fusion.Group
+---@param plan fusion.Additions
 function LAUNCHERS.group(group, plan)
   local loads, call = finishing.loads(group), sole_call(group)
   local work = 1
@@ -291,6 +291,6 @@ function LAUNCHERS.attention(step, plan)
   )
 end
 
----@param step gpu.Step
----@param plan gpu.Additions
+---@param step fusion.Step
+---@param plan fusion.Additions
 return function(step, plan) LAUNCHERS[step.kind](step, plan) end

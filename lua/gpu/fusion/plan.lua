@@ -9,25 +9,25 @@ local regions = require "gpu.fusion.regions"
 local survey = require "gpu.fusion.survey"
 
 -- All that is kept of a launch. Calls are known by their positions.
----@class gpu.PlannedLaunch
+---@class fusion.PlannedLaunch
 ---@field run fun(arrays: gpu.Array[])
----@field makes { number: integer, shape: integer[], placement: table }[]? the buffers that get their memory before it
----@field frees integer[]? those whose last use it is
+---@field makes { number: integer, shape: integer[], placement: table }[] the buffers that get their memory before it
+---@field frees integer[] those whose last use it is
 ---@field calls integer[] in order
 ---@field blamed integer the call to name if it fails
 ---@field bytes integer? unless they are those of its one call
 ---@field reason string?
 
----@class gpu.Plan
----@field [integer] gpu.PlannedLaunch
+---@class fusion.Plan
+---@field [integer] fusion.PlannedLaunch
 ---@field guards integer[][] the arguments of core.spans that must hold
 ---@field weight integer
 ---@field on_gpu boolean
 ---@field has_run boolean?
 ---@field low integer? the other half of its key
 
----@param launch gpu.Launch
----@return gpu.PlannedLaunch
+---@param launch fusion.Launch
+---@return fusion.PlannedLaunch
 local function summary_of(launch)
   local calls, seen, bytes, blamed = {}, {}, 0, nil
   for _, node in ipairs(launch.nodes) do
@@ -43,6 +43,8 @@ local function summary_of(launch)
   end
   return {
     run = launch.run,
+    makes = {},
+    frees = {},
     calls = calls,
     blamed = blamed or calls[#calls],
     bytes = not launch.makes_results and bytes or nil,
@@ -50,16 +52,11 @@ local function summary_of(launch)
   }
 end
 
-local function append(launch, field, item)
-  launch[field] = launch[field] or {}
-  table.insert(launch[field], item)
-end
-
 -- A new buffer has memory from its first write to its last use. In a flush that is `partial` the script may still want
 -- any that was stored.
----@param plan gpu.Plan
----@param launches gpu.Launch[]
----@param buffers gpu.Buffer[]
+---@param plan fusion.Plan
+---@param launches fusion.Launch[]
+---@param buffers fusion.Buffer[]
 ---@param partial boolean
 local function plan_memory(plan, launches, buffers, partial)
   local last_uses = {}
@@ -71,20 +68,20 @@ local function plan_memory(plan, launches, buffers, partial)
       local buffer = x.buffer
       if buffer.is_new and not last_uses[buffer] and not launch.makes_results then
         local placement = { dtype = buffer.dtype, device = buffer.device }
-        append(plan[k], "makes", { number = buffer.number, shape = buffer.shape, placement = placement })
+        table.insert(plan[k].makes, { number = buffer.number, shape = buffer.shape, placement = placement })
       end
       last_uses[buffer], plan.on_gpu = k, plan.on_gpu or buffer.device ~= "cpu"
     end
   end
   for _, buffer in ipairs(buffers) do
     local is_temporary = buffer.is_scratch or not (buffer.is_wanted or partial)
-    if is_temporary and last_uses[buffer] then append(plan[last_uses[buffer]], "frees", buffer.number) end
+    if is_temporary and last_uses[buffer] then table.insert(plan[last_uses[buffer]].frees, buffer.number) end
   end
 end
 
 ---@param partial boolean
 ---@param aliased boolean two buffers share memory, so the calls must run one by one
----@return gpu.Plan
+---@return fusion.Plan
 return function(partial, aliased)
   local buffers, calls = core.recorded()
   local nodes = lower(buffers, calls, aliased)

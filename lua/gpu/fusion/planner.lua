@@ -1,10 +1,11 @@
 -- Puts nodes into steps, from the last node back, so that all the readers of a result are known when its turn comes.
 --
--- A step runs at the time of its last node. So joining one delays a node, which is allowed only if nothing that it reads
--- or writes is written, and nothing that it writes is read, in between.
+-- A step runs at the time of its last node. So joining one delays a node, which is allowed only if nothing that it
+-- reads or writes is written, and nothing that it writes is read, in between.
 local Group = require "gpu.fusion.group"
 local core = require "gpu.core"
 local joinings = require "gpu.fusion.joining"
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 
 local overlap = regions.overlap
@@ -17,29 +18,29 @@ local MOST_USES = 64 -- that are remembered of a buffer that changes, so that pl
 -- In simple operations: moving a byte, and launching.
 local ON_GPU, ON_CPU = { byte = 8, launch = 4e7 }, { byte = 1.5, launch = 3e4 }
 
----@class gpu.Step
+---@class fusion.Step
 ---@field kind string "group", or the kind of its one node
 ---@field time integer
----@field nodes gpu.Node[]
+---@field nodes fusion.Node[]
 ---@field reason string? why it is no part of a later step
 ---@field [string] any
 
 -- A later read or write.
----@class gpu.Use
----@field step gpu.Step
----@field region gpu.Region
----@field value gpu.Value? if the step is a group
+---@class fusion.Use
+---@field step fusion.Step
+---@field region fusion.Region
+---@field value fusion.Value? if the step is a group
 
 -- ---- Order
 
----@param buffer gpu.Buffer
+---@param buffer fusion.Buffer
 ---@return boolean
 local function changes(buffer) return #buffer.writes > (buffer.is_new and 1 or 0) end
 
 ---@param list "readers"|"writers"
----@param step gpu.Step
----@param region gpu.Region
----@param value gpu.Value?
+---@param step fusion.Step
+---@param region fusion.Region
+---@param value fusion.Value?
 local function note(list, step, region, value)
   local buffer = region.buffer
   if #buffer.writes == 0 then return end
@@ -52,8 +53,8 @@ end
 
 local function note_load(value) note("readers", value.group, value.region, value) end
 
----@param node gpu.Node
----@param group gpu.Group
+---@param node fusion.Node
+---@param group fusion.Group
 ---@return boolean
 local function can_read_at(node, group)
   if node.deadline and node.deadline.step and node.deadline.step.time < group.time then return false end
@@ -72,10 +73,10 @@ local function can_read_at(node, group)
 end
 
 -- The second result is true if the group will write over all of it anyway.
----@param target gpu.Region
----@param group gpu.Group
----@param value gpu.Value? the group's load that it is to stand for
----@param access gpu.Access?
+---@param target fusion.Region
+---@param group fusion.Group
+---@param value fusion.Value? the group's load that it is to stand for
+---@param access fusion.Access?
 ---@return boolean, boolean?
 local function can_write_at(target, group, value, access)
   local buffer, is_overwritten = target.buffer, false
@@ -99,10 +100,10 @@ end
 
 local OVERWRITTEN = "a write comes between, to memory that it uses"
 
----@param node gpu.Node
----@param group gpu.Group
----@param place gpu.Access
----@return gpu.Joining?, string? reason
+---@param node fusion.Node
+---@param group fusion.Group
+---@param place fusion.Access
+---@return fusion.Joining?, string? reason
 local function find_joining(node, group, place)
   local arrays = group.array_count + #node.inputs + 1
   if #group.values >= MOST_VALUES or arrays > MOST_ARRAYS or arrays * (2 * #group.axes + 3) > MOST_PARAMETERS then
@@ -112,11 +113,11 @@ local function find_joining(node, group, place)
   return joinings.find(group, node, place)
 end
 
----@param node gpu.Node
----@param readers gpu.Use[]
+---@param node fusion.Node
+---@param readers fusion.Use[]
 ---@return boolean
 local function pays_to_repeat(node, readers)
-  local buffer, first = node.targets[1].buffer, readers[1].value --[[@as gpu.Value]]
+  local buffer, first = node.targets[1].buffer, readers[1].value --[[@as fusion.Value]]
   if node.kind == "reduce" or node.kind == "row" then return #readers == 1 end
   -- If the reduction joins too, the tile will span the axes along which its results are broadcast.
   if #readers == 1 and (node.follows_reduction or first.group:evaluations(first.access) <= node.size) then
@@ -139,7 +140,7 @@ local function pays_to_repeat(node, readers)
 end
 
 -- Has each reader compute the node's result for itself, so that it is never stored.
----@param node gpu.Node
+---@param node fusion.Node
 ---@return boolean, string? reason
 local function inline(node)
   local buffer = node.targets[1].buffer
@@ -147,12 +148,11 @@ local function inline(node)
   local readers, found, added = buffer.readers, {}, {}
   if not pays_to_repeat(node, readers) then return false, "its result is read so often that it is better stored" end
   for k, use in ipairs(readers) do
-    local group, reason =
-      use.step, --[[@as gpu.Group]]
-      nil
+    local group = use.step --[[@as fusion.Group]]
     local axis_count = #group.axes
-    found[k], reason = find_joining(node, group, use.value.access)
-    if not found[k] then return false, reason end
+    local joining, reason = find_joining(node, group, use.value.access)
+    if not joining then return false, reason end
+    found[k] = joining
     -- A split axis has outdated the joinings so far.
     if #group.axes ~= axis_count and added[group] then return inline(node) end
     added[group] = (added[group] or 0) + #node.inputs - 1
@@ -167,9 +167,9 @@ local function inline(node)
   return true
 end
 
----@param node gpu.Node
----@param value gpu.Value
----@param joining gpu.Joining
+---@param node fusion.Node
+---@param value fusion.Value
+---@param joining fusion.Joining
 ---@param is_overwritten boolean?
 local function store(node, value, joining, is_overwritten)
   local group, target = value.group, node.targets[1]
@@ -182,7 +182,7 @@ local function store(node, value, joining, is_overwritten)
 end
 
 -- Has the first group that reads the result compute it, and store it too.
----@param node gpu.Node
+---@param node fusion.Node
 ---@return boolean, string? reason
 local function join_reader(node)
   local target, first = node.targets[1], nil
@@ -193,8 +193,8 @@ local function join_reader(node)
   if not first then return false end
   if not first.value then return false, "its result is read by an operation that runs by itself" end
   local group, value =
-    first.step, --[[@as gpu.Group]]
-    first.value --[[@as gpu.Value]]
+    first.step, --[[@as fusion.Group]]
+    first.value --[[@as fusion.Value]]
   local place = node.kind ~= "scatter" and group:place_in(value.access, target)
   if not (place and group:covers_grid(place)) then return false, "the next kernel does not read each result once" end
   local can_write, is_overwritten = can_write_at(target, group, value, value.access)
@@ -207,20 +207,16 @@ local function join_reader(node)
 end
 
 -- Has the group compute the node beside its other work, over a frame of the node's shape.
----@param node gpu.Node
----@param group gpu.Group
----@param frame gpu.Access
+---@param node fusion.Node
+---@param group fusion.Group
+---@param frame fusion.Access
 ---@return boolean
 local function join_frame(node, group, frame)
   local target, place, access = node.targets[1], frame, nil
   if node.kind == "reduce" then
-    local kept = {}
-    for k, extent in ipairs(node.shape) do
-      kept[k] = node.reduced[k] and 1 or extent
-    end
-    local result = regions.broadcast({ shape = kept, strides = regions.row_major(kept) }, node.shape)
-    place = group:compose(frame, node.shape, result.strides, 0)
-    access = place
+    local result = { buffer = target.buffer, offset = 0, shape = node.kept, strides = regions.row_major(node.kept) }
+    access = group:compose(frame, node.shape, regions.broadcast(result, node.shape).strides, 0)
+    place = access or frame
   elseif node.kind ~= "scatter" then
     access = group:compose(frame, node.shape, target.strides, target.offset)
   end
@@ -240,12 +236,12 @@ local function join_frame(node, group, frame)
 end
 
 -- Sharing a group with a node of related data, and of the same shape, lets the two share loads.
----@param node gpu.Node
----@param steps gpu.Step[]
+---@param node fusion.Node
+---@param steps fusion.Step[]
 ---@return boolean
 local function join_neighbour(node, steps)
   for k = #steps, math.max(#steps - NEIGHBOURS, 0) + 1, -1 do
-    local group = steps[k] --[[@as gpu.Group]]
+    local group = steps[k] --[[@as fusion.Group]]
     for _, frame in ipairs(group.family == node.family and group.frames or {}) do
       if regions.same_list(frame.shape, node.shape) and join_frame(node, group, frame.place) then return true end
     end
@@ -253,8 +249,8 @@ local function join_neighbour(node, steps)
   return false
 end
 
----@param node gpu.Node
----@param steps gpu.Step[]
+---@param node fusion.Node
+---@param steps fusion.Step[]
 local function place_in_group(node, steps)
   local joined, reason = inline(node)
   if joined then return end
@@ -265,8 +261,8 @@ local function place_in_group(node, steps)
   assert(join_frame(node, group, group.frames[1].place), "a node fits a group of its own")
 end
 
----@param node gpu.Node
----@param steps gpu.Step[]
+---@param node fusion.Node
+---@param steps fusion.Step[]
 local function place_alone(node, steps)
   local step = { kind = node.kind, time = -#steps - 1, nodes = { node } }
   steps[#steps + 1], node.step = step, step
@@ -279,7 +275,7 @@ local function place_alone(node, steps)
   end
 end
 
----@param node gpu.Node
+---@param node fusion.Node
 ---@return boolean
 local function is_dead(node)
   for _, target in ipairs(node.targets) do
@@ -289,9 +285,9 @@ local function is_dead(node)
 end
 
 -- The nodes have been surveyed.
----@param buffers gpu.Buffer[]
----@param nodes gpu.Node[]
----@return gpu.Step[] in the order in which they are to run
+---@param buffers fusion.Buffer[]
+---@param nodes fusion.Node[]
+---@return fusion.Step[] in the order in which they are to run
 return function(buffers, nodes)
   for _, buffer in ipairs(buffers) do
     buffer.readers, buffer.writers, buffer.fence = {}, {}, 0
@@ -301,8 +297,5 @@ return function(buffers, nodes)
     local node = nodes[index]
     if not is_dead(node) then (node.shape and place_in_group or place_alone)(node, steps) end
   end
-  for k = 1, #steps // 2 do
-    steps[k], steps[#steps + 1 - k] = steps[#steps + 1 - k], steps[k]
-  end
-  return steps
+  return lists.reverse(steps)
 end

@@ -3,7 +3,7 @@ local regions = {}
 local abs = math.abs
 
 -- A piece of memory: one slot of the record, or scratch that the planner has added.
----@class gpu.Buffer
+---@class fusion.Buffer
 ---@field number integer its place in the table of arrays that a plan is run with
 ---@field dtype string
 ---@field device string
@@ -13,8 +13,8 @@ local abs = math.abs
 ---@field is_scratch boolean?
 ---@field [string] any what survey.lua and planner.lua note of it
 
----@class gpu.Region
----@field buffer gpu.Buffer
+---@class fusion.Region
+---@field buffer fusion.Buffer
 ---@field offset integer in elements, from the buffer's anchor
 ---@field shape integer[]
 ---@field strides integer[]
@@ -51,9 +51,9 @@ function regions.same_list(a, b)
 end
 
 -- Axes of extent 1 that the region has too many of, at the front, are dropped.
----@param region gpu.Region
+---@param region fusion.Region
 ---@param shape integer[]
----@return gpu.Region
+---@return fusion.Region
 function regions.broadcast(region, shape)
   local own = region.shape
   if regions.same_list(own, shape) then return region end
@@ -65,8 +65,8 @@ function regions.broadcast(region, shape)
 end
 
 -- Of two regions of one buffer: whether they pair the same elements.
----@param a gpu.Region
----@param b gpu.Region
+---@param a fusion.Region
+---@param b fusion.Region
 ---@return boolean
 function regions.same(a, b)
   if a.offset ~= b.offset or not regions.same_list(a.shape, b.shape) then return false end
@@ -77,7 +77,7 @@ function regions.same(a, b)
 end
 
 -- The elements that it covers, counting one that it repeats once.
----@param region gpu.Region
+---@param region fusion.Region
 ---@return integer
 function regions.footprint(region)
   local size = 1
@@ -88,7 +88,7 @@ function regions.footprint(region)
 end
 
 -- The least and greatest offsets, leaving out axes whose strides are multiples of `period`.
----@param region gpu.Region
+---@param region fusion.Region
 ---@param period integer?
 ---@return integer, integer
 function regions.span(region, period)
@@ -101,8 +101,8 @@ function regions.span(region, period)
 end
 
 -- Of two regions of one buffer: whether they may share an element. One with no shape is all of the buffer.
----@param a gpu.Region
----@param b gpu.Region
+---@param a fusion.Region
+---@param b fusion.Region
 ---@return boolean
 function regions.overlap(a, b)
   if not (a.shape and b.shape) then return true end
@@ -123,8 +123,8 @@ function regions.overlap(a, b)
 end
 
 -- The region as a matrix whose columns are its last axis, or nil if the others are not evenly spaced.
----@param region gpu.Region
----@return gpu.Region?
+---@param region fusion.Region
+---@return fusion.Region?
 function regions.as_matrix(region)
   local shape, strides, rows, stride = region.shape, region.strides, 1, 0
   for axis = #shape - 1, 1, -1 do

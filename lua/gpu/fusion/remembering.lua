@@ -1,6 +1,6 @@
 -- A cache of bounded size, which keeps what was used lately.
 
----@class gpu.Cache
+---@class fusion.Cache
 ---@field recent table
 ---@field older table
 ---@field weight integer of the recent entries
@@ -29,5 +29,5 @@ end
 
 -- An entry weighs 1, unless it is a table with a `weight`. Up to twice the capacity is kept.
 ---@param capacity integer
----@return gpu.Cache
+---@return fusion.Cache
 return function(capacity) return setmetatable({ recent = {}, older = {}, weight = 0, capacity = capacity }, Cache) end

@@ -1,5 +1,6 @@
 -- Turns recorded calls into nodes, which are of the few kinds that the planner knows.
 local OPERATIONS = require "gpu.operations.table"
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 local tiles = require "gpu.fusion.tiles"
 
@@ -11,51 +12,64 @@ local THIN = 16 -- up to this many rows, each block of a product can afford to p
 
 -- A call as src/module/fusion/replay.c describes it. Arrays are regions, and numbers whose values a plan may not depend
 -- on are tables of `call` and `operand`.
----@class gpu.RecordedCall
+---@class fusion.RecordedCall
 ---@field name string
 ---@field position integer
----@field results gpu.Region[] the new arrays
----@field targets gpu.Region[] those that it writes in place
+---@field results fusion.Region[] the new arrays
+---@field targets fusion.Region[] those that it writes in place
 ---@field arguments any[]? unless it is opaque
----@field sources gpu.Region[]? if it is
+---@field sources fusion.Region[]? if it is
 ---@field node_count integer
 
 -- A node of the kinds "map", "reduce", "row", "take", "cat" and "scatter" can be part of a tile kernel. Its regions
 -- have its shape, and so does its target, but for a reduction's and a scatter's. The others run by themselves.
----@class gpu.Node
+---@class fusion.Node
 ---@field kind "map"|"reduce"|"row"|"take"|"cat"|"scatter"|"call"|"product"|"norm"
----@field call gpu.RecordedCall
+---@field call fusion.RecordedCall
 ---@field op string?
 ---@field shape integer[]
 ---@field inputs any[] regions, numbers, and pieces of source text as `{ text = ... }`
----@field targets gpu.Region[]
+---@field targets fusion.Region[]
 ---@field reduced table<integer, boolean>? by axis
+---@field kept integer[]? its shape, with 1 for those
 ---@field count integer? what a mean divides by
 ---@field is_partial boolean? the first axis counts the parts into which the reduced axes are divided
 ---@field [string] any
 
----@class gpu.Lowering
----@field nodes gpu.Node[]
----@field buffers gpu.Buffer[]
----@field call gpu.RecordedCall the one in hand
----@field for_thin_products table<gpu.Buffer, boolean> whether only those read it
+---@class fusion.Lowering
+---@field nodes fusion.Node[]
+---@field buffers fusion.Buffer[]
+---@field call fusion.RecordedCall the one in hand
+---@field for_thin_products table<fusion.Buffer, boolean> whether only those read it
 
----@param lowering gpu.Lowering
+---@param shape integer[]
+---@param reduced table<integer, boolean>
+---@return integer[]
+local function kept_of(shape, reduced)
+  local kept = {}
+  for axis, extent in ipairs(shape) do
+    kept[axis] = reduced[axis] and 1 or extent
+  end
+  return kept
+end
+
+---@param lowering fusion.Lowering
 ---@param node table
----@param target gpu.Region?
----@return gpu.Region target
+---@param target fusion.Region?
+---@return fusion.Region target
 local function add(lowering, node, target)
   node.call, node.targets = lowering.call, node.targets or { target }
+  if node.reduced then node.kept = kept_of(node.shape, node.reduced) end
   node.call.node_count = node.call.node_count + 1
   lowering.nodes[#lowering.nodes + 1] = node
   return node.targets[1]
 end
 
----@param lowering gpu.Lowering
----@param like gpu.Region on whose device it is
+---@param lowering fusion.Lowering
+---@param like fusion.Region on whose device it is
 ---@param shape integer[]
 ---@param dtype string
----@return gpu.Region
+---@return fusion.Region
 local function scratch(lowering, like, shape, dtype)
   local buffers = lowering.buffers
   local buffer = { number = #buffers + 1, dtype = dtype, device = like.buffer.device, shape = shape }
@@ -74,11 +88,11 @@ end
 
 local function target_of(call) return call.results[1] or call.targets[1] end
 
----@param x gpu.Region
+---@param x fusion.Region
 ---@param shape integer[]
 ---@param strides integer[]
 ---@param shift integer?
----@return gpu.Region
+---@return fusion.Region
 local function view(x, shape, strides, shift)
   return { buffer = x.buffer, offset = x.offset + (shift or 0), shape = shape, strides = strides }
 end
@@ -99,12 +113,12 @@ local function list_regions(list, x)
 end
 
 -- Each takes the call's arguments after the lowering and the call.
----@type table<string, fun(lowering: gpu.Lowering, call: gpu.RecordedCall, ...: any)>
+---@type table<string, fun(lowering: fusion.Lowering, call: fusion.RecordedCall, ...: any): any>
 local RULES = {}
 
 function RULES.call(lowering, call)
   local inputs = call.sources or list_regions({}, call.arguments)
-  local targets = table.move(call.targets, 1, #call.targets, #call.results + 1, copy_of(call.results))
+  local targets = lists.extend(copy_of(call.results), call.targets)
   add(lowering, { kind = "call", inputs = inputs, targets = targets })
 end
 
@@ -156,10 +170,8 @@ end
 -- Where the results are too few to occupy the device, each part of the reduced axes gets one of its own first.
 local function reduce_in_parts(lowering, node, parts, target)
   local x, op = node.inputs[1], node.op == "mean" and "sum" or node.op
-  local shape, kept, reduced = { parts, table.unpack(x.shape) }, { parts }, {}
-  for axis, extent in ipairs(x.shape) do
-    kept[axis + 1], reduced[axis + 1] = node.reduced[axis] and 1 or extent, node.reduced[axis]
-  end
+  local shape, reduced = { parts, table.unpack(x.shape) }, table.move(node.reduced, 1, #x.shape, 2, {})
+  local kept = kept_of(shape, reduced)
   local partial = { kind = "reduce", op = op, shape = shape, reduced = reduced, is_partial = true }
   partial.inputs = { view(x, shape, { 0, table.unpack(x.strides) }) }
   node.inputs = { add(lowering, partial, scratch(lowering, x, kept, tiles.working_dtype(op, x.buffer.dtype))) }
@@ -167,12 +179,16 @@ local function reduce_in_parts(lowering, node, parts, target)
   add(lowering, node, target)
 end
 
-function RULES.reduction(lowering, call, x, axes)
+-- What stands in the place of the axes may be the options.
+local function named_axes(axes, options, rank)
+  if type(axes) == "number" then return { axes } end
+  if axes and (axes[1] or options) then return axes end
+  return { table.unpack({ 1, 2, 3, 4, 5, 6, 7, 8 }, 1, rank) }
+end
+
+function RULES.reduction(lowering, call, x, axes, options)
   local op, reduced, length, rank = call.name, {}, 1, #x.shape
-  if type(axes) == "table" and axes[1] == nil then axes = next(axes) == nil and call.arguments[3] and {} or nil end
-  for _, axis in
-    ipairs(type(axes) == "table" and axes or axes and { axes } or { table.unpack({ 1, 2, 3, 4, 5, 6, 7, 8 }, 1, rank) })
-  do
+  for _, axis in ipairs(named_axes(axes, options, rank)) do
     axis = axis_of(axis, rank)
     reduced[axis], length = x.shape[axis] > 1 or nil, length * x.shape[axis]
   end
@@ -240,9 +256,7 @@ function RULES.scatter(lowering, call, target, indices, values)
       shape[back + 1] = math.max(shape[back + 1] or 1, x.shape[#x.shape - back])
     end
   end
-  for axis = 1, #shape // 2 do
-    shape[axis], shape[#shape + 1 - axis] = shape[#shape + 1 - axis], shape[axis]
-  end
+  lists.reverse(shape)
   for k, x in ipairs(inputs) do
     inputs[k] = broadcast(x, shape)
   end
@@ -263,14 +277,14 @@ function RULES.cat(lowering, call, pieces, axis)
 end
 
 function RULES.product(lowering, call, a, b, options)
-  a = regions.as_matrix(a)
-  if not a then return RULES.call(lowering, call) end
-  local node = { kind = "product", inputs = { a, b }, tf32 = options and options.tf32 and true or false }
+  local matrix = regions.as_matrix(a)
+  if not matrix then return RULES.call(lowering, call) end
+  local node = { kind = "product", inputs = { matrix, b }, tf32 = options and options.tf32 and true or false }
   add(lowering, node, regions.as_matrix(call.results[1]))
 end
 
----@param calls gpu.RecordedCall[]
----@return table<gpu.Buffer, boolean>
+---@param calls fusion.RecordedCall[]
+---@return table<fusion.Buffer, boolean>
 local function find_thin_operands(calls)
   local found = {}
   for _, call in ipairs(calls) do
@@ -288,10 +302,10 @@ local function find_thin_operands(calls)
 end
 
 -- Adds to the buffers the scratch that the nodes need.
----@param buffers gpu.Buffer[]
----@param calls gpu.RecordedCall[]
+---@param buffers fusion.Buffer[]
+---@param calls fusion.RecordedCall[]
 ---@param one_by_one boolean every call is to run by itself
----@return gpu.Node[]
+---@return fusion.Node[]
 return function(buffers, calls, one_by_one)
   local lowering = { nodes = {}, buffers = buffers, for_thin_products = find_thin_operands(calls) }
   for _, call in ipairs(calls) do

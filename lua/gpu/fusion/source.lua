@@ -1,31 +1,39 @@
 -- Writes a group as a tile kernel: a Lua function of three block ids and the bound arguments, `a`.
 --
--- A loop is a pass over the looped axes. A value that varies along them is computed anew in each pass that needs it, and
--- any other once, before the first. Stores come after all loads of the same elements.
+-- A loop is a pass over the looped axes. A value that varies along them is computed anew in each pass that needs it,
+-- and any other once, before the first. Stores come after all loads of the same elements.
 local Bindings = require "gpu.fusion.bindings"
 local expressions = require "gpu.fusion.expressions"
 local gpu = require "gpu"
+local lists = require "gpu.fusion.lists"
 local tiles = require "gpu.fusion.tiles"
 
 local cast, concat, REDUCTIONS = expressions.cast, table.concat, expressions.REDUCTIONS
+local set_of = lists.set_of
 
 local ALIGNMENT = 8 -- elements: a kernel is told if a stretch starts on a multiple of so many
 
 -- Where statements go: the kernel's body, or a loop's.
----@class gpu.Scope
+---@class fusion.Scope
 ---@field table string which holds its values
 ---@field lines string[]
 ---@field names table<any, string>
 
----@class gpu.Source
----@field group gpu.Group
----@field tiles gpu.Tiles
+---@class fusion.ValueFacts
+---@field moves table<integer, boolean> the axes along which it varies
+---@field is_looped boolean a loop runs along one of them
+---@field passes integer that must end before it can be computed
+---@field ends_pass boolean? it is a reduction that the last of those makes
+
+---@class fusion.SourceWriter
+---@field group fusion.Group
+---@field tiles fusion.Tiles
 ---@field places table<integer, integer> of the axes in a tile
----@field bindings gpu.Bindings
+---@field bindings fusion.Bindings
 ---@field bound table<any, string>
----@field body gpu.Scope
----@field loop gpu.Scope?
----@field facts table<gpu.Value, { moves: table<integer, boolean>, passes: integer, is_looped: boolean }>
+---@field body fusion.Scope
+---@field loop fusion.Scope?
+---@field facts table<fusion.Value, fusion.ValueFacts>
 local Source = {}
 Source.__index = Source
 
@@ -47,7 +55,7 @@ function Source:bounded(count, key)
   return ("math.max(math.min(%s, 1 << %d), 1)"):format(self:bind(count, key), count < 1 << 16 and 16 or 48)
 end
 
----@param scope gpu.Scope
+---@param scope fusion.Scope
 ---@param key any
 ---@param text string
 ---@return string
@@ -104,14 +112,6 @@ function Source:inside(axes)
   return #tests > 0 and "(" .. concat(tests, " & ") .. ")" or "true"
 end
 
-local function set_of(list)
-  local set = {}
-  for _, item in ipairs(list) do
-    set[item] = true
-  end
-  return set
-end
-
 function Source:axis_list(axes)
   local places = {}
   for k, axis in ipairs(axes) do
@@ -120,8 +120,8 @@ function Source:axis_list(axes)
   return #places == 1 and tostring(places[1]) or "{ " .. concat(places, ", ") .. " }"
 end
 
--- Along which axes the value moves, and how many passes must end before it can be computed.
----@param value gpu.Value
+---@param value fusion.Value
+---@return fusion.ValueFacts
 function Source:facts_of(value)
   if self.facts[value] then return self.facts[value] end
   local group, node, moves, passes = self.group, value.node, {}, 0
@@ -143,7 +143,7 @@ function Source:facts_of(value)
     end
   end
   for _, axis in ipairs(node and node.kind ~= "take" and value.axes or {}) do
-    moves[group.parents[axis] or axis] = node.kind ~= "reduce" or nil
+    moves[group.parents[axis] or axis] = not value.node.reduced or nil
   end
   if node and node.is_partial then moves[group.part_axis] = true end
   local facts = { moves = moves, passes = passes, is_looped = false }
@@ -160,9 +160,9 @@ end
 -- ---- Memory
 
 -- A view with an axis for each of the tile's, and the axes of the access by their parents.
----@param buffer gpu.Buffer
----@param access gpu.Access
----@return gpu.Region, table<integer, integer>
+---@param buffer fusion.Buffer
+---@param access fusion.Access
+---@return fusion.Region, table<integer, integer>
 function Source:view(buffer, access)
   local group, own, shape, strides = self.group, {}, {}, {}
   for axis in pairs(access.strides) do
@@ -215,7 +215,7 @@ function Source:load(value)
   return ("%s:load_at(%s, %s, { pad = 0 })"):format(self:bind(view, window or value), first, self:shape(own))
 end
 
----@param store gpu.Store
+---@param store fusion.Store
 ---@return string
 function Source:store(store)
   local value = store.value
@@ -255,17 +255,17 @@ function Source:masked(value)
 end
 
 function Source:finish(value, tile)
-  local node, rank = value.node, #self.tiles.order
+  local node = value.node
   -- A tile that came of numbers alone has no axes yet.
   if not next(self:facts_of(value.operands[1]).moves) then
     tile = ("gpu.broadcast(%s, %s)"):format(tile, self:shape(set_of(value.axes)))
   end
   local text = ("%s:%s(%s)"):format(tile, node.op == "mean" and "sum" or node.op, self:axis_list(value.axes))
   if node.op == "mean" then text = text .. " / " .. self:bind(node.count) end
-  return rank > 0 and cast(text, value.buffer.dtype)
+  return cast(text, value.buffer.dtype)
 end
 
----@type table<string, fun(self: gpu.Source, value: gpu.Value): string>
+-- By the kind of node: the text of a value.
 local WRITERS = {}
 
 function WRITERS.map(self, value)
@@ -314,7 +314,7 @@ function WRITERS.cat(self, value)
   return text
 end
 
----@param value gpu.Value
+---@param value fusion.Value
 ---@return string
 function Source:value(value)
   local scope = self:facts_of(value).is_looped and self.loop or self.body
@@ -325,10 +325,10 @@ end
 -- ---- Loops
 
 -- Adds the reduction to the loop, and returns a function that ends it afterwards.
----@param value gpu.Value
+---@param value fusion.Value
 ---@return function
 function Source:accumulate(value)
-  local op, lines, moves = value.node.op, self.loop.lines, set_of(value.axes)
+  local op, lines, moves = assert(value.node.op), self.loop.lines, set_of(value.axes)
   local tile, identity, dtype = self:masked(value)
   local shape = self:shape(setmetatable(moves, { __index = self:facts_of(value.operands[1]).moves }))
   local total = define(self.body, {}, ('gpu.full(%s, %s, "%s")'):format(shape, identity, dtype))
@@ -372,7 +372,7 @@ function Source:count_through(lines, axes, counter)
 end
 
 ---@param pass integer
----@param stores gpu.Store[] those to make in it
+---@param stores fusion.Store[] those to make in it
 function Source:write_pass(pass, stores)
   local group, looped, endings = self.group, {}, {}
   for _, axis in ipairs(self.tiles.order) do
@@ -409,7 +409,7 @@ function Source:write_pass(pass, stores)
 end
 
 -- The two innermost axes of the grid get a block id each, and the others share the third.
----@return string[] lines, integer[] grid
+---@return string[] lines, table grid
 function Source:write_grid()
   local lines, axes = {}, {}
   for _, axis in ipairs(self.tiles.order) do
@@ -427,14 +427,14 @@ function Source:write_grid()
   return lines, grid
 end
 
----@class gpu.Program
+---@class fusion.Program
 ---@field f function
----@field bindings gpu.Bindings
+---@field bindings fusion.Bindings
 ---@field grid table
 
----@param group gpu.Group
----@param chosen gpu.Tiles
----@return gpu.Program
+---@param group fusion.Group
+---@param chosen fusion.Tiles
+---@return fusion.Program
 return function(group, chosen)
   local self = setmetatable({ group = group, tiles = chosen, places = {}, bound = {}, facts = {} }, Source)
   self.bindings, self.body = Bindings.new(), { table = "v", lines = {}, names = {} }

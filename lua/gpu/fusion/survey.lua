@@ -1,15 +1,10 @@
 -- What the planner, which goes backwards, must know of the nodes before each one: who writes and reads each buffer,
 -- what it would cost to compute a node again, and which nodes work on related data.
 local core = require "gpu.core"
+local lists = require "gpu.fusion.lists"
 local regions = require "gpu.fusion.regions"
 
-local function set_of(names)
-  local set = {}
-  for name in names:gmatch "%S+" do
-    set[name] = true
-  end
-  return set
-end
+local set_of = lists.set_of_words
 
 -- Work is counted in simple operations.
 local COSTLY = set_of "__div __idiv __mod __pow sqrt cbrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan \z
@@ -31,8 +26,8 @@ local function root_of(family)
   return family
 end
 
----@param node gpu.Node
----@param x gpu.Region
+---@param node fusion.Node
+---@param x fusion.Region
 local function note_read(node, x)
   local buffer = x.buffer
   if buffer.last_reader ~= node then buffer.reader_count = buffer.reader_count + 1 end
@@ -45,8 +40,8 @@ local function note_read(node, x)
   end
 end
 
----@param buffer gpu.Buffer
----@return gpu.Node? if its elements are likely to be computed where they are used
+---@param buffer fusion.Buffer
+---@return fusion.Node? if its elements are likely to be computed where they are used
 local function inlined_producer(buffer)
   local node = buffer.is_new and #buffer.writes == 1 and not buffer.must_be_stored and buffer.writes[1]
   if not (node and REPEATABLE[node.kind]) then return nil end
@@ -54,9 +49,9 @@ local function inlined_producer(buffer)
 end
 
 -- The first node after this one that writes over what it reads, or what its inlined operands do.
----@param node gpu.Node
----@param x gpu.Region
----@return gpu.Node?
+---@param node fusion.Node
+---@param x fusion.Region
+---@return fusion.Node?
 local function deadline_of(node, x)
   local producer = inlined_producer(x.buffer)
   if producer then return producer.deadline and producer.deadline.index > node.index and producer.deadline or nil end
@@ -65,7 +60,7 @@ local function deadline_of(node, x)
   return writer and (writer.kind == "call" or regions.overlap(writer.targets[1], x)) and writer or nil
 end
 
----@param node gpu.Node
+---@param node fusion.Node
 local function estimate(node)
   node.own_work = (COSTLY[node.op] or node.kind == "row") and COSTLY_WORK or 1
   local work, traffic, family, previous = node.own_work, 0, node.targets[1].buffer, nil
@@ -89,8 +84,8 @@ end
 
 -- Gives each node `index`, `size`, `work` and `traffic` in bytes for an element, `deadline`, `family`, `is_held` and
 -- `follows_reduction`; and each buffer its `writes`.
----@param buffers gpu.Buffer[]
----@param nodes gpu.Node[]
+---@param buffers fusion.Buffer[]
+---@param nodes fusion.Node[]
 return function(buffers, nodes)
   for _, buffer in ipairs(buffers) do
     buffer.writes, buffer.writes_passed, buffer.reader_count, buffer.elements_read = {}, 0, 0, 0

@@ -5,15 +5,17 @@
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
+local lists = require "gpu.fusion.lists"
 local operands = require "gpu.arrays.operands"
 
 local tiles = {}
 local cdiv, max, min, abs = gpu.cdiv, math.max, math.min, math.abs
+local set_of = lists.set_of
 
 tiles.MOST_AXES, tiles.USUAL_WARPS = 8, 4
 
 -- In elements.
----@class gpu.TileLimits
+---@class fusion.TileLimits
 ---@field area integer of a tile, unless what it holds whole is more
 ---@field whole integer the most that it holds whole
 ---@field run integer the fewest neighbours in memory that are worth reading
@@ -30,8 +32,11 @@ local LONG_LOOP = 16384 -- the elements from which a block that loops gets more 
 local SHORT, MOST_DOUBLINGS = 4, 24
 
 ---@param device string
----@return gpu.TileLimits, integer multiprocessors
-local function limits_of(device) return device == "cpu" and ON_CPU or ON_GPU, operands.devices[device].multiprocessors end
+---@return fusion.TileLimits, integer multiprocessors
+local function limits_of(device)
+  local units = operands.devices[device].multiprocessors
+  return device == "cpu" and ON_CPU or ON_GPU, units
+end
 
 local function power_covering(extent)
   local side = 1
@@ -57,7 +62,7 @@ end
 function tiles.holds_row(width, device) return width <= limits_of(device).whole end
 
 -- Into how many parts to divide the reduced axes, so that the device has blocks enough.
----@param x gpu.Region
+---@param x fusion.Region
 ---@param reduced table<integer, boolean>
 ---@param length integer
 ---@return integer
@@ -81,7 +86,7 @@ end
 
 -- ---- Which axes a loop steps along
 
----@class gpu.Reducing
+---@class fusion.Reducing
 ---@field axes integer[]
 ---@field is_whole boolean a loop will not do
 
@@ -95,14 +100,11 @@ end
 
 -- The elements that a tile holds whole if loops run along these axes; nil if a reduction has only some of them.
 ---@param extents integer[]
----@param reducings gpu.Reducing[]
+---@param reducings fusion.Reducing[]
 ---@param looped integer[]
 ---@return integer?
 local function held_with(extents, reducings, looped)
-  local in_loop, seen, held = {}, {}, 1
-  for _, axis in ipairs(looped) do
-    in_loop[axis] = true
-  end
+  local in_loop, seen, held = set_of(looped), {}, 1
   for _, reducing in ipairs(reducings) do
     local shared = 0
     for _, axis in ipairs(reducing.axes) do
@@ -127,7 +129,7 @@ local function loop_for(extents, reducings)
 end
 
 -- Whether the group can reduce these axes too, and still has blocks enough.
----@param group gpu.Group
+---@param group fusion.Group
 ---@param axes integer[]
 ---@param added integer[] those of them that it does not have yet
 ---@param is_whole boolean
@@ -142,7 +144,7 @@ function tiles.can_reduce(group, axes, added, is_whole)
   for _, axis in ipairs(axes) do
     is_reduced[axis], is_wider = true, is_wider or not group.reduced[axis]
   end
-  for _, axis in ipairs(table.move(added, 1, #added, #group.axes + 1, { table.unpack(group.axes) })) do
+  for _, axis in ipairs(lists.extend({ table.unpack(group.axes) }, added)) do
     work, blocks = work * extents[axis], blocks * ((is_reduced[axis] or group.reduced[axis]) and 1 or extents[axis])
   end
   if not is_wider or blocks >= min(units // 2, work // (4 * limits.least_work)) then return true end
@@ -151,7 +153,7 @@ end
 
 -- ---- Sides
 
----@class gpu.Tiles
+---@class fusion.Tiles
 ---@field order integer[] the axes, as a tile has them
 ---@field sides table<integer, integer> by axis
 ---@field looped table<integer, boolean>
@@ -187,21 +189,7 @@ local function in_memory_order(group, access)
   return order
 end
 
-local function move_to_end(order, axis)
-  for k, other in ipairs(order) do
-    if other == axis then return table.insert(order, table.remove(order, k)) end
-  end
-end
-
-local function set_of(list)
-  local set = {}
-  for _, item in ipairs(list or {}) do
-    set[item] = true
-  end
-  return set
-end
-
--- A side that covers the extent, or `most` if that is less. Sides that are cut to fit pay only for much work on the CPU.
+-- A side that covers the extent, or `most` if that is less. Sides cut to fit pay only for much work on the CPU.
 local function side_for(group, chosen, axis, most)
   local extent = group.extents[axis]
   most = cpu_tiles.power_within(most)
@@ -240,7 +228,7 @@ local function for_streaming(group, chosen, limits, each)
   local innermost, on_gpu = order[#order], limits == ON_GPU
   local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
   if group.part_axis or held_with(group.extents, reducings, {}) * run > limits.whole then
-    chosen.looped = set_of(loop_for(group.extents, reducings))
+    chosen.looped = set_of(loop_for(group.extents, reducings) or {})
   end
   local held, threads = hold_whole(group, chosen), THREADS
   if group.has_windows then each = 8 end
@@ -294,7 +282,8 @@ local function for_repeating(group, chosen, limits, looped, units)
   local each = 16
   local left = (limits == ON_GPU and each * THREADS or limits.area) // hold_whole(group, chosen)
   local lead = leading_axis(group, chosen, limits, looped, units)
-  move_to_end(chosen.order, lead)
+  lists.remove(chosen.order, lead)
+  table.insert(chosen.order, lead)
   for _, axis in ipairs(chosen.order) do
     if not sides[axis] then
       local is_short = not group.reduced[axis] and extents[axis] <= SHORT
@@ -315,11 +304,11 @@ local function for_repeating(group, chosen, limits, looped, units)
   return each
 end
 
----@param group gpu.Group
----@param loads gpu.Value[]
----@param read gpu.Access[] those of the loads
----@param written gpu.Access[]
----@return gpu.Tiles
+---@param group fusion.Group
+---@param loads fusion.Value[]
+---@param read fusion.Access[] those of the loads
+---@param written fusion.Access[]
+---@return fusion.Tiles
 function tiles.choose(group, loads, read, written)
   local limits, units = limits_of(group.device)
   local load, loaded = largest_of(group, read)

@@ -2,6 +2,7 @@
 local OPERATIONS = require "gpu.operations.table"
 local core = require "gpu.core"
 local gpu = require "gpu"
+local lists = require "gpu.fusion.lists"
 local operands = require "gpu.arrays.operands"
 
 local treatments = {}
@@ -12,10 +13,7 @@ local AT_ONCE <const>, AS_NUMBER <const>, OPAQUE <const>, FUSABLE <const>, CONST
 
 local CHEAP_POWERS = { [-2] = true, [-1] = true, [2] = true, [3] = true, [4] = true } -- a kernel multiplies them out
 local LONGEST_CAT = 64
-local TAKE_ANY_INTEGER = {}
-for name in ("__add __sub __mul __band __bor __bxor __shl __div lt le gt ge eq ne"):gmatch "%S+" do
-  TAKE_ANY_INTEGER[name] = true
-end
+local TAKE_ANY_INTEGER = lists.set_of_words "__add __sub __mul __band __bor __bxor __shl __div lt le gt ge eq ne"
 
 -- Whether a store can fail, or convert otherwise than astype does.
 ---@param from string

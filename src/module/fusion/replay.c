@@ -139,7 +139,7 @@ static void describe_call(lua_State *L, const Record *record, lua_Integer positi
   lua_setfield(L, -2, "arguments");
 }
 
-// core.recorded(): lists of gpu.Buffer and of gpu.RecordedCall.
+// core.recorded(): lists of fusion.Buffer and of fusion.RecordedCall.
 static int core_recorded(lua_State *L) {
   const Record *record = running_record(L);
   lua_settop(L, 0);
