@@ -1,9 +1,14 @@
--- Lines of array programs that make new values. Each way is { weight, function }, as Writer:try takes them.
+-- Lines of array programs that make new values. Each way is { weight, function }, as Writer:try takes them. The
+-- list has them all, and `topics` has lists of those on which a program may dwell.
 local Writer = require "fuzz.writer"
 local operations = require "gpu.operations.table"
-local ways = {}
+local ways = { topics = { views = {}, axes = {}, library = {} } }
 
-local function way(weight, write) ways[#ways + 1] = { weight, write } end
+local topic
+local function way(weight, write)
+  ways[#ways + 1] = { weight, write }
+  if topic then table.insert(topic, ways[#ways]) end
+end
 
 local function is_float(x) return x.kind == "float" end
 local function has_axes(x) return x.ndim > 0 end
@@ -160,7 +165,10 @@ end)
 
 -- ---- Views
 
+topic = ways.topics.views
+
 local function slice(w, x)
+  if not x then return nil end
   local step = w:chance(25) and ", " .. w:random(2, 3) or ""
   return w:view("%s:slice(%s, %s, %s%s)", x, w:axis(x), w:pick "1 1 2 2 3 -2", w:pick "-1 -1 -2 -2 -3 2", step)
 end
@@ -181,6 +189,17 @@ way(7, function(w)
     { 1, function() return w:view("%s:broadcast { %d, table.unpack(%s.shape) }", x, w:random(3), x) end },
     { 1, function() return w:view("%s:broadcast(%s.shape)", x, w:value()) end },
   }
+end)
+
+-- A result whose operands have other strides, read with its axes merged or cut anew.
+way(5, function(w)
+  local x = w:value(function(x) return x.ndim > 1 end)
+  local last = x and w:argument(x.dtype, w:chance(50) and { x.shape[x.ndim] } or Writer.with(x.shape, x.ndim, 1))
+  local result = w:exact("%s %s %s", x, w:pick "+ *", last)
+  local shape = w:pick { "-1", "{ #X, -1 }", "{ -1, X.shape[X.ndim] }", "{ -1, #X }", "{ 2, -1 }", "{ -1, 2 }" }
+  local regrouped = result and w:view("%s:reshape(%s)", result, (shape:gsub("X", result.name)))
+  regrouped = w:chance(25) and slice(w, regrouped) or regrouped
+  return regrouped and w:exact("%s - %s", regrouped, w:operand(regrouped, { within = true }))
 end)
 
 -- Shifted slices of one array.
@@ -255,6 +274,8 @@ end)
 
 -- ---- Along axes
 
+topic = ways.topics.axes
+
 local function axes_of(w, x)
   if x.ndim < 2 or w:chance(75) then return w:chance(40) and x.ndim > 0 and -1 or w:axis(x) end
   return Writer.list { table.unpack(w:shuffled(x.ndim), 1, w:random(2, x.ndim)) }
@@ -290,8 +311,11 @@ end)
 way(2, function(w)
   local x = w:value(function(x) return x.ndim == 2 end)
   local y = x and w:argument(x.dtype, { math.min(w:any_side(), w.most_elements // (x.size + 1)), x.shape[2] })
-  local pairs_of = w:exact("%s:unsqueeze(2) %s %s", x, w:pick "- *", y)
-  return pairs_of and reduce(w, w:chance(50) and w:exact("%s:abs()", pairs_of) or pairs_of, w:random(3), w:chance(50))
+  local all = w:exact("%s:unsqueeze(2) %s %s", x, w:pick "- *", y)
+  if not all then return end
+  local result = reduce(w, w:chance(50) and w:exact("%s:abs()", all) or all, w:pick { 1, 2, 3, 3 }, w:chance(70))
+  if result and result.ndim == 3 and w:chance(40) then result = w:exact("%s * %s", all, w:exact("%s:sign()", result)) end
+  return result and w:chance(50) and reduce(w, result, w:random(2), w:chance(50)) or result
 end)
 
 way(2, function(w)
@@ -310,6 +334,8 @@ end)
 
 -- ---- The kernel library
 
+topic = ways.topics.library
+
 local function last_side(x) return x.shape[x.ndim] end
 
 local function product(w, x)
@@ -326,6 +352,9 @@ end
 
 way(7, function(w)
   local x = w:value(has_axes)
+  if x and w:chance(15) then
+    x = w:inexact("gpu.rms_norm(%s, %s)", x, w:chance(50) and "nil" or w:argument(x.dtype, { last_side(x) }))
+  end
   local result = x and product(w, x)
   if not result then return end
   if w:chance(30) then -- a sibling

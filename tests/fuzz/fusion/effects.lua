@@ -5,6 +5,8 @@ local ways = {}
 
 local function way(weight, write) ways[#ways + 1] = { weight, write } end
 
+local OWN_SHAPE = { within = true, exact = true }
+
 local function has_axes(x) return x.ndim > 0 end
 
 -- Any array is as likely as the newest, since the older ones have readers that must go first.
@@ -114,14 +116,23 @@ end)
 way(2, function(w)
   local x = exact_target(w, function(x) return x.ndim == 1 end) or w:argument(w:integer_dtype(), w:any_shape(1))
   local at = x and w:exact("gpu.arange(#%s, 1, -2)", x)
-  local values = at and w:exact("%s:astype(%s.dtype)", w:partner(at, { within = true, exact = true }), x)
-  if w:chance(50) then return w:statement(w:pick { "%s[%s] = %s", "%s:scatter(%s, %s)" }, x, at, values) end
+  if at and w:chance(30) then at = w:view("%s:unsqueeze(%d)", at, w:random(2)) end
+  local values = at and w:exact("%s:astype(%s.dtype)", w:partner(at, OWN_SHAPE), x)
+  if w:chance(60) then return w:statement(w:pick { "%s[%s] = %s", "%s:scatter(%s, %s)" }, x, at, values) end
   local name = w:pick "add add min max and or xor exchange cas store"
   if name == "store" then return w:statement("%s:atomic_store(%s, %s)", x, at, values) end
   return w:exact("%s:atomic_%s(%s, %s%s)", x, name, at, name == "cas" and "1, " or "", values)
 end)
 
 local function is_matrix(x) return x.ndim == 2 end
+
+way(2, function(w)
+  local x = exact_target(w, is_matrix)
+  local rows, columns = w:exact("gpu.arange(#%s, 1, -2):unsqueeze(2)", x), w:exact("gpu.arange(%s.shape[2])", x)
+  local values = rows and columns and w:partner({ shape = { rows.size, columns.size }, dtype = x.dtype }, OWN_SHAPE)
+  values = w:chance(60) and w:exact("(%s + 1):astype(%s.dtype)", values, x) or values
+  return w:statement("%s:scatter({ %s, %s }, %s)", x, rows, columns, values)
+end)
 
 way(3, function(w)
   local x = w:chance(50) and exact_target(w, is_matrix) or w:exact_value(is_matrix)

@@ -6,18 +6,24 @@ local effects = require "fuzz.fusion.effects"
 local rounding = require "fuzz.fusion.rounding"
 local script = require "fuzz.fusion.script"
 
--- What a device can afford: the most steps, calls and trips of a loop, and the chance in a hundred of large arrays.
+-- What a device can afford: the most steps, calls and trips of a loop, and the chances in a hundred of large arrays and
+-- of a long axis.
 local BUDGETS = {
-  cpu = { steps = 12, calls = 4, trips = 6000, large = 1 },
-  gpu = { steps = 4, calls = 2, trips = 20, large = 2 },
-  standin = { steps = 4, calls = 2, trips = 20, large = 0 },
+  cpu = { steps = 12, calls = 4, trips = 6000, large = 1, long = 4, longest = 70000 },
+  gpu = { steps = 4, calls = 2, trips = 20, large = 2, long = 10, longest = 70000 },
+  standin = { steps = 4, calls = 2, trips = 20, large = 0, long = 8, longest = 17000 },
 }
 
 local function choose_sides(w)
+  w.topic = w:chance(45) and computing.topics[w:pick "views views axes axes library"]
   w.most_elements = 20000
   w.sides = { w:random(2, 6), w:random(2, 9), w:pick { 3, 4, 8, 16, 17 } }
   if w:chance(w.budget.large) then
     w.most_elements, w.sides = 5000000, w:pick { { 1031, 1100, 1024 }, { 300007, 4 }, { 70001, 16, 17 } }
+  elseif w:chance(w.budget.long) then -- axes that a reduction takes a loop or several blocks for
+    w.topic, w.most_elements = computing.topics.axes, 8 * w.budget.longest
+    w.sides = w:chance(70) and { w.budget.longest + w:random(0, 9), w:random(2, 6) } or { 300, w:random(200, 280), 7 }
+    w.first_shape = Writer.map(w:shuffled(w:random(2)), function(k) return w.sides[k] end)
   elseif w:chance(35) then
     w.sides[1] = w:pick { 31, 32, 33, 64, 70, 128, 130, 257 }
     w.sides[2] = w:chance(40) and w:pick { 24, 40, 64, 65 } or w.sides[2]
@@ -62,10 +68,14 @@ end
 local function write_function(w)
   choose_sides(w)
   w.usual_dtype = w:chance(50) and "f32" or w:dtype()
-  w:argument(w.usual_dtype, w:any_shape())
+  w:argument(w.usual_dtype, w.first_shape or w:any_shape())
+  local ways = { table.unpack(computing) }
+  for _, way in ipairs(w.topic or {}) do
+    ways[#ways + 1] = { 6 * way[1], way[2] }
+  end
   local orderly = w:pick { 0, 0, 25, 25, 50 }
-  for _ = 1, w.most_elements > 1e6 and w:random(3) or w:random(w.budget.steps) do
-    w:try(w:chance(orderly) and effects or computing)
+  for _ = 1, w.most_elements > 500000 and w:random(4) or w:random(w.budget.steps) do
+    w:try(w:chance(orderly) and effects or ways)
     if #w.values == 0 then w:argument(w.usual_dtype, w:any_shape()) end
   end
   if #w.body > 0 and w:chance(20) then enclose(w) end

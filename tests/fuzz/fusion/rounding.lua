@@ -8,7 +8,7 @@ local gpu = require "gpu"
 local script = require "fuzz.fusion.script"
 local rounding = {}
 
-local GREATEST = 2 ^ 16 -- so that partial sums stay exact in f32
+local GREATEST = 2 ^ 20 -- so that partial sums stay exact in f32
 local GREATEST_INEXACT = 1e4
 local NOISE = { f64 = 2 ^ -34, f32 = 2 ^ -16, f16 = 2 ^ -9, bf16 = 2 ^ -6 } -- as a share of the greatest element
 local MARGIN = 4
