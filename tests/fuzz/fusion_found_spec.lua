@@ -37,6 +37,14 @@ end
 call(f, input("f32", { 3, 70001 }, 0))
 ]]
 
+programs["floats for an out of integers, which stop the function there"] = [[
+local function f(a1, a2)
+  gpu.maximum(a1, a2, { out = a1 })
+  note(1)
+end
+call(f, input("i32", { 3 }, 0), input("f32", { 3 }, 9))
+]]
+
 support.each_device("fused, as unfused,", function(device)
   for title, source in pairs(programs) do
     it(title, function() assert.is_nil(judge(source, device)) end)

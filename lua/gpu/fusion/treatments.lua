@@ -53,9 +53,9 @@ end
 ---@type table<string, fun(name: string, result: gpu.Array, ...: any): integer>
 local JUDGES = {}
 
+-- Only compiling finds that floats are to go to an `out` of integers, and a dry run compiles nothing.
 function JUDGES.elementwise(name, result, ...)
-  if may_fail(name, ...) then return AT_ONCE end
-  return out_of(...) and not is_float(result.dtype) and OPAQUE or FUSABLE
+  return (may_fail(name, ...) or out_of(...) and not is_float(result.dtype)) and AT_ONCE or FUSABLE
 end
 
 function JUDGES.power(_, _, _, exponent) return CHEAP_POWERS[exponent] and CONSTANT or FUSABLE end

@@ -314,7 +314,9 @@ way(2, function(w)
   local all = w:exact("%s:unsqueeze(2) %s %s", x, w:pick "- *", y)
   if not all then return end
   local result = reduce(w, w:chance(50) and w:exact("%s:abs()", all) or all, w:pick { 1, 2, 3, 3 }, w:chance(70))
-  if result and result.ndim == 3 and w:chance(40) then result = w:exact("%s * %s", all, w:exact("%s:sign()", result)) end
+  if result and result.ndim == 3 and w:chance(40) then
+    result = w:exact("%s * %s", all, w:exact("%s:sign()", result))
+  end
   return result and w:chance(50) and reduce(w, result, w:random(2), w:chance(50)) or result
 end)
 
