@@ -272,7 +272,7 @@ static int array_newindex(lua_State *L) {
     fail(L, "index %lld is out of range for an axis of %lld%s", (long long)i, (long long)array->view.shape[0],
          i < 1 ? ": indices count from 1" : "");
   check_writable(L, array);
-  if (!part.rank && lua_type(L, 3) == LUA_TNUMBER && !module_of_array(array)->record) {
+  if (!part.rank && lua_type(L, 3) == LUA_TNUMBER && !is_in_record(L, module_of_array(array), array)) {
     set_element(L, array, part.data, check_scalar(L, 3, part.dtype));
     return 0;
   }

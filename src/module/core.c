@@ -34,6 +34,10 @@ int open_core(lua_State *L) {
   luaL_setfuncs(L, trial_functions, 0);
   luaL_setfuncs(L, distance_functions, 0);
   luaL_setfuncs(L, replay_functions, 0);
+  lua_pushcfunction(L, core_call_fused);
+  lua_pushvalue(L, -1);
+  lua_setfield(L, -3, "call_fused");
+  front_bind(L, "call_fused");
   snapshot_open(L);
   lua_newtable(L);
   for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {

@@ -20,6 +20,7 @@ static const char *const in_lua[][2] = {
     {"gpu.tuning", "autotune"},
     {"gpu.tuning.profiling", "profile"},
     {"gpu.fusion.explain", "explain"},
+    {"gpu.fusion", "fuse"},
 };
 
 // Functions of `gpu` that must see all the work of the function that they are given, and no other.
@@ -156,7 +157,6 @@ static void push_gpu(lua_State *L) {
     lua_setfield(L, -2, in_lua[i][1]);
   }
   add_operations(L, OPERATION_FUNCTION);
-  fusion_open(L);
   for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);

@@ -2,8 +2,8 @@
 // depends only on the layouts of the arrays and on the other arguments. So when such a call comes a second time, the
 // arrays that it makes and the work that it queues are noted as a recipe, and later calls follow that.
 //
-// A call has no recipe if it reads data on the host, writes to an argument, or uses an array that it was neither given
-// nor made.
+// A call has no recipe if it reads data on the host, or uses an array that it was neither given nor made. Nor has one
+// that writes to an argument, unless the operation is known to do so apart from its inputs.
 #include "module/recipes.h"
 
 #include <string.h>
@@ -15,7 +15,12 @@
 
 static const char HOLDS_KEY = 0; // in the registry: what keeps alive the variants of the recipe being noted
 
-enum { OPERATION = 1, CALLS, CALL_COUNT }; // upvalues; `calls` has true, false or a recipe for the hash of each key
+enum {
+  OPERATION = 1,
+  WRITES_APART,
+  CALLS,
+  CALL_COUNT
+}; // upvalues; `calls` has true, false or a recipe for the hash of each key
 enum { MOST_CALLS = 256, KEY_WORDS = 96, MOST_GIVEN = 8, MOST_MADE = 12 };
 enum { MOST_STEPS = 8, MOST_USES = 8, MOST_NUMBERS = 32 };
 enum { MOST_BYTES = 64 << 20 }; // that a recipe makes, all at once; beside more, planning takes no time
@@ -27,6 +32,7 @@ typedef struct Key {
 
 typedef struct Call {
   Key key;
+  bool writes_apart;
   int given_count;
   const Array *given[MOST_GIVEN];
 } Call;
@@ -143,7 +149,8 @@ static const char *find_array(Notes *notes, const Use *use, Ingredient *ingredie
   const Buffer *buffer = use->buffer;
   const Call *call = notes->call;
   for (int i = 0; i < call->given_count; i++)
-    if (*call->given[i]->buffer == buffer) return ingredient->array = i, use->writes ? NULL : call->given[i]->view.data;
+    if (*call->given[i]->buffer == buffer)
+      return ingredient->array = i, use->writes && !call->writes_apart ? NULL : call->given[i]->view.data;
   Recipe *recipe = &notes->recipe;
   int made = find_made(notes, buffer);
   if (made == recipe->made_count) {
@@ -195,7 +202,7 @@ void keep_in_recipe(lua_State *L, Runtime *runtime, Front *front, Variant *varia
 // The stack has the call's results. Each must be all of an array that the work wrote.
 static bool add_results(lua_State *L, Notes *notes) {
   Recipe *recipe = &notes->recipe;
-  if (notes->spoiled || !lua_gettop(L) || lua_gettop(L) > recipe->made_count) return false;
+  if (notes->spoiled || !recipe->step_count || lua_gettop(L) > recipe->made_count) return false;
   for (unsigned taken = 0; recipe->result_count < lua_gettop(L); recipe->result_count++) {
     const Array *array = to_array(L, recipe->result_count + 1);
     if (!array || array->view.read_only || !array->owned || !strided_is_row_major(&array->view)) return false;
@@ -318,6 +325,7 @@ static void note_first_call(lua_State *L, lua_Integer hash) {
 static int call_with_recipes(lua_State *L) {
   Call call;
   if (!describe_call(L, &call)) return call_plainly(L);
+  call.writes_apart = lua_toboolean(L, lua_upvalueindex(WRITES_APART));
   Module *module = module_of(L);
   Runtime *runtime = &module->runtime;
   // These would have to keep the variants alive too.
@@ -341,7 +349,7 @@ static int call_with_recipes(lua_State *L) {
 }
 
 int core_with_recipes(lua_State *L) {
-  lua_settop(L, 1);
+  lua_settop(L, WRITES_APART);
   lua_newtable(L);
   lua_pushinteger(L, 0);
   lua_pushcclosure(L, call_with_recipes, CALL_COUNT);

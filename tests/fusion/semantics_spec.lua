@@ -99,6 +99,25 @@ support.each_device("a fused function", function(device)
     assert.equal(compilations, core.compilations())
   end)
 
+  it("fuses a record that is new at nearly every call only when it comes again", function()
+    local function steps(x, count)
+      for _ = 1, count do
+        x = x:abs() + 1
+      end
+      return x
+    end
+    local x = counting(2)
+    for count = 1, 30 do
+      assert.equal(1 + count, gpu.fuse(steps)(x, count)[1])
+    end
+    assert.same({ 62, 1 }, { #gpu.explain(steps, x, 31), #gpu.explain(steps, x, 31) })
+  end)
+
+  it("is just called in a kernel", function()
+    local twice = gpu.fuse(function(v) return v * 2 end)
+    assert.same({ 3, 5 }, gpu.map(function(v) return twice(v) + 1 end, counting(2)):totable())
+  end)
+
   it("does not let a chain grow from one read to the next", function()
     local launches = gpu.explain(function(x)
       for step = 1, 30 do
@@ -203,6 +222,24 @@ support.each_device("a fused function", function(device)
       assert.is_false(ok)
       assert.matches("take: an index is outside 1 to 3; indices count from 1", message)
       if device == "cpu" then assert.matches(("^[^:]*semantics_spec.lua:%d: take"):format(stray), message) end
+    end)
+
+    it("a fraction in a bitwise operation", function()
+      local x = gpu.array({ 1 }, "i64")
+      assert.has_error(function()
+        return gpu.fuse(function() return (x << 0.5) + 1 end)():totable()
+      end)
+      assert.same({ 5 }, gpu.fuse(function() return (x << 2.0) + 1 end)():totable())
+    end)
+
+    it("with the whole traceback, and leaves no record open in a coroutine that dies", function()
+      local function helper() return (counting(2) + counting(3)) end
+      local wrong = gpu.fuse(function() return (helper()) end)
+      assert.matches("helper", select(2, xpcall(wrong, debug.traceback)))
+      assert.is_false((coroutine.resume(coroutine.create(wrong))))
+      local lasting = counting(2) + 1
+      assert.equal(1, #gpu.explain(function() return lasting * 2 end))
+      assert.same({ 2, 3 }, lasting:totable())
     end)
 
     it("an error of any type as it is, and a yield", function()

@@ -70,8 +70,10 @@ function explain.explain(f, ...)
   local _ <close> = setmetatable({}, { __close = function() fusion.observer = outer end })
   function fusion.observer(plan, partial)
     if outer then outer(plan, partial) end
-    local at_end = partial and "the script needs the data now, to read it or for work that is not recorded"
-      or "the record ends here"
+    local needed = "the data is needed at "
+      .. core.user_line():sub(1, -3)
+      .. ", to be read or for work that is not recorded"
+    local at_end = partial and needed or "the record ends here"
     for k, launch in ipairs(plan) do
       list[#list + 1] = describe(launch, "the next launch has another shape, or other data")
       if k == #plan then list[#list].reason = at_end end

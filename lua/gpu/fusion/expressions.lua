@@ -7,7 +7,7 @@ local lists = require "gpu.fusion.lists"
 local remembering = require "gpu.fusion.remembering"
 local tiles = require "gpu.fusion.tiles"
 
-local expressions = {}
+local expressions = { compiled = 0 } -- a count of the texts
 
 local MOST_FUNCTIONS = 512
 
@@ -47,6 +47,11 @@ local function fold(node, texts)
   return node.op == "mean" and ("%s / %d"):format(text, #texts) or text
 end
 
+local function is_narrow_with_number(a, b)
+  local buffer = not (a.buffer and b.buffer) and (a.buffer or b.buffer)
+  return buffer and core.element_bytes[buffer.dtype] <= 2
+end
+
 -- Of a node of the kind "map", given those of its operands. Each result takes the dtype that it would have had alone.
 ---@param node fusion.Node
 ---@param texts string[]
@@ -57,7 +62,7 @@ function expressions.of(node, texts)
     text = fold(node, texts)
   elseif SYMBOLS[op] and #texts == 1 then
     text = SYMBOLS[op] .. text
-  elseif WRAPPING[op] and dtype == "i64" then -- a Lua integer may have widened narrower operands
+  elseif WRAPPING[op] and dtype == "i64" and is_narrow_with_number(table.unpack(node.inputs)) then -- which widened it
     text = ("%s %s %s"):format(cast(text, dtype), SYMBOLS[op], cast(texts[2], dtype))
   elseif SYMBOLS[op] then
     text = ("(%s) %s (%s)"):format(text, SYMBOLS[op], texts[2])
@@ -73,8 +78,9 @@ local functions = remembering(MOST_FUNCTIONS)
 ---@param text string
 ---@return function
 function expressions.compile(text)
-  return functions:get(text)
-    or functions:put(text, core.load("local gpu, helpers = ...\nreturn function" .. text, gpu, helpers))
+  if functions:get(text) then return functions:get(text) end
+  expressions.compiled = expressions.compiled + 1
+  return functions:put(text, core.load("local gpu, helpers = ...\nreturn function" .. text, gpu, helpers))
 end
 
 -- An elementwise function for a group that has only nodes of the kind "map". It takes the tiles of `first`, and then

@@ -7,6 +7,7 @@ local finishing = require "gpu.fusion.finishing"
 local gpu = require "gpu"
 local operations = require "gpu.operations"
 local regions = require "gpu.fusion.regions"
+local remembering = require "gpu.fusion.remembering"
 local tiles = require "gpu.fusion.tiles"
 local write_source = require "gpu.fusion.source"
 
@@ -14,6 +15,7 @@ local bind, pack = core.bind, Bindings.pack
 
 local LARGE = { cpu = 1 << 15, gpu = 1 << 20 } -- from here on, elementwise work on several axes is worth fitted tiles
 local SMALL = 1 << 22 -- up to here, it shares a launch with its neighbours
+local MOST_MULTIPLIERS = 128
 local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a small operand
 
 ---@class fusion.Launch
@@ -230,6 +232,24 @@ local function narrowed(operands)
   return list
 end
 
+local multipliers = remembering(MOST_MULTIPLIERS)
+
+-- Products of one kind share a function, and so on the CPU its recipes. It keeps alive the two that are its key.
+---@param epilogue function?
+---@param prologue function?
+---@return function
+local function multiplier(epilogue, prologue)
+  local key, multiply = ("%p %p"):format(epilogue, prologue), require "gpu.kernels.matmul.fused"
+  local function run(a, bs, outs, tf32, after, before, weight, eps)
+    -- stylua: ignore
+    multiply {
+      a = a, bs = bs, outs = outs, tf32 = tf32, norm = eps and { weight = weight, eps = eps },
+      epilogue = epilogue, operands = after, prologue = prologue, prologue_operands = before,
+    }
+  end
+  return multipliers:get(key) or multipliers:put(key, core.with_recipes(run, true))
+end
+
 function LAUNCHERS.product(step, plan)
   local first, epilogue, prologue, norm = step.sources[1], step.epilogue, step.prologue, step.norm
   step.reason = step.reason or "a product takes with it only elementwise work on all of its result"
@@ -250,21 +270,13 @@ function LAUNCHERS.product(step, plan)
     packed[k] = pack(list)
     only_regions(list, reads)
   end
-  local multiply, packed_outs, tf32, eps = require "gpu.kernels.matmul.fused", pack(outs), first.tf32, norm and norm.eps
-  local after, before = epilogue and epilogue.f, prologue and prologue.f
+  local multiply, packed_outs = multiplier(epilogue and epilogue.f, prologue and prologue.f), pack(outs)
+  local tf32, eps, has_epilogue, has_prologue = first.tf32, norm and norm.eps, epilogue ~= nil, prologue ~= nil
   local function run(arrays)
     local a, weight = bind(arrays, packed[1])
-    multiply {
-      a = a,
-      bs = { bind(arrays, packed[2]) },
-      outs = { bind(arrays, packed_outs) },
-      tf32 = tf32,
-      epilogue = after,
-      operands = after and { bind(arrays, packed[3]) },
-      prologue = before,
-      prologue_operands = before and { bind(arrays, packed[4]) },
-      norm = eps and { weight = weight, eps = eps },
-    }
+    local after = has_epilogue and { bind(arrays, packed[3]) } or nil
+    local before = has_prologue and { bind(arrays, packed[4]) } or nil
+    multiply(a, { bind(arrays, packed[2]) }, { bind(arrays, packed_outs) }, tf32, after, before, weight, eps)
   end
   add(plan, step, { reads = reads, writes = outs, run = run })
 end

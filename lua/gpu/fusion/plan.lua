@@ -2,6 +2,7 @@
 local add_launches = require "gpu.fusion.launches"
 local batch = require "gpu.fusion.batches"
 local core = require "gpu.core"
+local expressions = require "gpu.fusion.expressions"
 local join_epilogues = require "gpu.fusion.epilogues"
 local lower = require "gpu.fusion.rules"
 local place = require "gpu.fusion.planner"
@@ -23,7 +24,9 @@ local survey = require "gpu.fusion.survey"
 ---@field guards integer[][] the arguments of core.spans that must hold
 ---@field weight integer
 ---@field on_gpu boolean
+---@field has_new_code boolean
 ---@field has_run boolean?
+---@field is_stopgap boolean? it fuses nothing, and serves only once
 ---@field low integer? the other half of its key
 
 ---@param launch fusion.Launch
@@ -80,11 +83,11 @@ local function plan_memory(plan, launches, buffers, partial)
 end
 
 ---@param partial boolean
----@param aliased boolean two buffers share memory, so the calls must run one by one
+---@param one_by_one boolean every call is to run by itself
 ---@return fusion.Plan
-return function(partial, aliased)
-  local buffers, calls = core.recorded()
-  local nodes = lower(buffers, calls, aliased)
+return function(partial, one_by_one)
+  local compiled, buffers, calls = expressions.compiled, core.recorded()
+  local nodes = lower(buffers, calls, one_by_one)
   survey(buffers, nodes)
   local steps = place(buffers, nodes)
   join_epilogues(steps)
@@ -98,10 +101,11 @@ return function(partial, aliased)
   for _, step in ipairs(steps) do
     add_launches(step, additions)
   end
-  local launches, plan = batch(additions.launches), { guards = additions.guards, weight = 16 + #calls, on_gpu = false }
+  local launches, plan = batch(additions.launches), { guards = additions.guards, weight = 32 + #calls, on_gpu = false }
   for k, launch in ipairs(launches) do
     plan[k] = summary_of(launch)
   end
   plan_memory(plan, launches, buffers, partial)
+  plan.has_new_code = expressions.compiled > compiled
   return plan
 end

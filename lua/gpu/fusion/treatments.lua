@@ -13,6 +13,7 @@ local AT_ONCE <const>, AS_NUMBER <const>, OPAQUE <const>, FUSABLE <const>, CONST
 
 local CHEAP_POWERS = { [-2] = true, [-1] = true, [2] = true, [3] = true, [4] = true } -- a kernel multiplies them out
 local LONGEST_CAT = 64
+local BITWISE = lists.set_of_words "__band __bor __bxor __shl __shr"
 local TAKE_ANY_INTEGER = lists.set_of_words "__add __sub __mul __band __bor __bxor __shl __div lt le gt ge eq ne"
 
 -- Whether a store can fail, or convert otherwise than astype does.
@@ -21,12 +22,13 @@ local TAKE_ANY_INTEGER = lists.set_of_words "__add __sub __mul __band __bor __bx
 ---@return boolean
 local function may_not_fit(from, to) return from ~= to and not is_float(to) end
 
--- Whether a Lua integer among the operands may make the operation fail. It then runs at once, at its own line.
+-- Whether a Lua number among the operands may make the operation fail. It then runs at once, at its own line.
 ---@param name string
 ---@param ... any
 ---@return boolean
 local function may_fail(name, ...)
   local given = table.pack(...)
+  if BITWISE[name] and (math.type(given[1]) == "float" or math.type(given[2]) == "float") then return true end
   for k = 1, TAKE_ANY_INTEGER[name] and 0 or given.n do
     local number = math.type(given[k]) == "integer" and given[k]
     for j = 1, number and given.n or 0 do

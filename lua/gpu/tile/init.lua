@@ -24,8 +24,11 @@ local function checked(name, count, formula)
   end
 end
 
+-- A kernel is one launch already, so there a fused function is just called.
+local function call_fused(f, ...) return f(...) end
+
 ---@type table<string, function?>
-return setmetatable({}, {
+return setmetatable({ call_fused = call_fused }, {
   __index = function(composed, name)
     local row = OPERATIONS[name]
     if not row or name:find "^__" then return nil end -- the front end knows Lua's operators itself

@@ -18,6 +18,11 @@ bool must_await(const Module *module) {
   return module->record && (module->dry_run || (module->record->calls.count && !module->record->is_running));
 }
 
+bool is_in_record(lua_State *L, Module *module, const Array *array) {
+  Record *record = module->record;
+  return record && (module->dry_run || find_slot(L, record, array) || may_have_alias(record, *array->buffer));
+}
+
 // Whether any recorded work must come first.
 static bool list_demands(lua_State *L, Record *record, int count, const Array *const *arrays, const bool *written,
                          Demand *demands) {
@@ -181,57 +186,60 @@ static void make_table(lua_State *L, const char *table, const char *mode) {
   lua_rawsetp(L, LUA_REGISTRYINDEX, table);
 }
 
-// There is one for each depth, kept in the registry, so that a call allocates nothing for it.
-static Record *next_record(lua_State *L, Module *module) {
+// The __close of a record. After an error, the writes before it and what was kept are still to be run.
+static int close_record(lua_State *L) {
+  Record *record = lua_touserdata(L, 1);
+  lua_pushcfunction(L, finish);
+  int status = record->calls.count ? lua_pcall(L, 0, 0, 0) : LUA_OK;
+  record_empty(record);
+  end_stored(L, record);
+  record->module->record = record->outer;
+  return status == LUA_OK ? 0 : lua_error(L);
+}
+
+// Pushes the record for the next depth. Each is kept in the registry, so that a call allocates nothing for it.
+static Record *push_next_record(lua_State *L, Module *module) {
   const void *key = module->record ? &module->record->tables.inner : &RECORD;
-  if (lua_rawgetp(L, LUA_REGISTRYINDEX, key) == LUA_TNIL) {
-    Record *made = push_finalized(L, sizeof *made, collect_record);
-    made->module = module, made->outer = module->record;
-    make_table(L, &made->tables.owners, "v");
-    make_table(L, &made->tables.chunks, "");
-    make_table(L, &made->tables.stored, "k");
-    lua_copy(L, -1, -2);
-    lua_rawsetp(L, LUA_REGISTRYINDEX, key);
-  }
-  Record *record = lua_touserdata(L, -1);
+  if (lua_rawgetp(L, LUA_REGISTRYINDEX, key) != LUA_TNIL) return lua_touserdata(L, -1);
   lua_pop(L, 1);
+  Record *record = push_finalized(L, sizeof *record, collect_record);
+  record->module = module, record->outer = module->record;
+  lua_getmetatable(L, -1);
+  lua_pushcfunction(L, close_record);
+  lua_setfield(L, -2, "__close");
+  lua_pop(L, 1);
+  make_table(L, &record->tables.owners, "v");
+  make_table(L, &record->tables.chunks, "");
+  make_table(L, &record->tables.stored, "k");
+  lua_pushvalue(L, -1);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, key);
   return record;
 }
 
-static int call_fused(lua_State *L) {
+// Calls its first argument with the others. An error passes through, with its traceback whole.
+static int call_recording(lua_State *L) {
   Module *module = module_of(L);
-  lua_pushvalue(L, lua_upvalueindex(1));
-  lua_insert(L, 1);
-  if (is_recording(module) || module->dry_run) return lua_call(L, lua_gettop(L) - 1, LUA_MULTRET), lua_gettop(L);
-
   record_settle(L, module);
-  Record *record = next_record(L, module);
+  Record *record = push_next_record(L, module);
+  lua_insert(L, 1);
+  lua_toclose(L, 1);
   record_empty(record);
   module->record = record;
-  int status = lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0), count = lua_gettop(L), finished = LUA_ERRMEM;
-  if (lua_checkstack(L, count + LUA_MINSTACK)) {
-    lua_pushcfunction(L, finish);
-    for (int index = 1; index <= count; index++) lua_pushvalue(L, index);
-    finished = lua_pcall(L, count, 0, 0);
-  } else {
-    lua_settop(L, 0);
-    lua_pushnil(L);
-  }
-  record_empty(record);
-  end_stored(L, record);
-  module->record = record->outer;
-  if (finished == LUA_ERRMEM && lua_isnil(L, -1)) fail(L, "a fused function returns too many values");
-  return status == LUA_OK && finished == LUA_OK ? count : lua_error(L);
+  lua_call(L, lua_gettop(L) - 2, LUA_MULTRET);
+  int count = lua_gettop(L) - 1;
+  luaL_checkstack(L, count + 1, "too many results");
+  lua_pushcfunction(L, finish);
+  for (int index = 2; index <= count + 1; index++) lua_pushvalue(L, index);
+  lua_call(L, count, 0);
+  return count;
 }
 
-static int gpu_fuse(lua_State *L) {
-  if (!lua_isfunction(L, 1)) fail(L, "gpu.fuse takes a function of arrays, not %s", show_value(L, 1));
-  if (lua_gettop(L) > 1) fail(L, "gpu.fuse takes one function, and gives another to call: write gpu.fuse(f)(x)");
-  lua_pushcclosure(L, call_fused, 1);
-  return 1;
-}
-
-void fusion_open(lua_State *L) {
-  lua_pushcfunction(L, gpu_fuse);
-  lua_setfield(L, -2, "fuse");
+int core_call_fused(lua_State *L) {
+  Module *module = module_of(L);
+  if (is_recording(module) || module->dry_run) return lua_call(L, lua_gettop(L) - 1, LUA_MULTRET), lua_gettop(L);
+  if (L == module->main_thread) return call_recording(L);
+  // A coroutine that dies of an error closes nothing.
+  lua_pushcfunction(L, call_recording);
+  lua_insert(L, 1);
+  return lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0) == LUA_OK ? lua_gettop(L) : lua_error(L);
 }

@@ -7,8 +7,8 @@
 #include "module/array.h"
 #include "module/operations.h"
 
-// Adds `fuse` to the table on top of the stack.
-void fusion_open(lua_State *L);
+// core.call_fused(f, ...): the results of f, whose operations are recorded and then run.
+int core_call_fused(lua_State *L);
 int array_keep(lua_State *L);
 extern const luaL_Reg replay_functions[];
 
@@ -21,6 +21,8 @@ void record_resume(struct Record *record);
 
 // Whether work could have to wait for some that is recorded, or be dropped.
 bool must_await(const Module *module);
+// Whether recorded work may use its memory.
+bool is_in_record(lua_State *L, Module *module, const Array *array);
 // Runs the recorded work that must come before these arrays are read, or written. Their addresses are then real.
 void await_arrays(lua_State *L, Module *module, int count, const Array *const *arrays, const bool *written);
 static inline void array_await(lua_State *L, Module *module, const Array *array, bool written) {

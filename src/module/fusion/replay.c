@@ -193,6 +193,12 @@ static int core_line(lua_State *L) {
   return 3;
 }
 
+// core.user_line(): "chunk:line: " for the innermost call that the user wrote.
+static int core_user_line(lua_State *L) {
+  push_user_line(L);
+  return 1;
+}
+
 // ---- For plans. The first argument is a table with an array at the anchor of each buffer that has memory.
 
 static void push_view(lua_State *L, lua_Integer buffer, ptrdiff_t offset_bytes, Strided *view) {
@@ -263,7 +269,7 @@ static int core_load(lua_State *L) {
 }
 
 const luaL_Reg replay_functions[] = {
-    {"recorded", core_recorded},     {"spans", core_spans}, {"line", core_line},
-    {"arguments", core_arguments},   {"bind", core_bind},   {"load", core_load},
-    {"unrecorded", core_unrecorded}, {NULL, NULL},
+    {"recorded", core_recorded},   {"spans", core_spans},           {"line", core_line},
+    {"user_line", core_user_line}, {"arguments", core_arguments},   {"bind", core_bind},
+    {"load", core_load},           {"unrecorded", core_unrecorded}, {NULL, NULL},
 };
