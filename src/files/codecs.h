@@ -72,7 +72,7 @@ int decode_json(lua_State *L);
 
 // A table's text has no zero byte. Its dialect is {separator, quotes, first_line, missing}, and blank rows never count.
 // table_rows(text, dialect, most_rows, most_cells): its first rows, up to any that is malformed. Each is a list of
-// strings, cut off one past `most_cells`, with {line, last_line, after_blank}.
+// strings, cut off one past `most_cells`, with the fields of a Row in lua/gpu/files/csv/layout.lua.
 int table_rows(lua_State *L);
 // table_survey(text, dialect, width, least_cells): what each column holds, as lua/gpu/files/csv/kinds.lua describes it,
 // and the number of rows.

@@ -16,7 +16,7 @@ typedef struct Libcsv {
 static const Library LIBCSV = {"libcsv", (const char *const[]){"libcsv.so.3", NULL},
                                (const char *const[]){CSV_FUNCTIONS(LIBRARY_NAME) NULL}};
 
-enum { STRICT = CSV_STRICT | CSV_STRICT_FINI | CSV_EMPTY_IS_NULL, BUFFER_STEP = 1 << 20 };
+enum { STRICT = CSV_STRICT | CSV_STRICT_FINI | CSV_EMPTY_IS_NULL, BUFFER_STEP = 1 << 16 };
 enum { TEXT = 1, DIALECT, FIRST_OWN, SECOND_OWN, MISSING, RESULT }; // places on the stack
 
 // ---- Rows that are not blank, with their lines
@@ -33,7 +33,7 @@ struct Scan {
   lua_Integer line, row_line; // where the parser is, and where its row began
   lua_Integer row, column;    // from 0
   lua_Integer held_back;      // empty cells, until it is known that their row is not blank
-  bool row_ended, after_blank, stop;
+  bool row_ended, after_blank, starts_quoted, has_bare_quote, stop;
   lua_Integer width;                   // of the table
   lua_Integer least_cells, cells_left; // in a row of a survey; for a list of rows
   void *columns;
@@ -98,6 +98,7 @@ static bool feed(Scan *scan, const char *at, const char *end) {
     if (scan->lib.csv_error(&scan->parser) != CSV_EPARSE) codec_fail(scan->L, "not enough memory");
     if (scan->parser.quoted) return false;
     // A quote within a cell that does not start with one is a character like any other, as in 5" disk.
+    scan->has_bare_quote = true;
     scan->lib.csv_set_opts(&scan->parser, CSV_EMPTY_IS_NULL);
     at += scan->lib.csv_parse(&scan->parser, at, 1, on_cell, on_row, scan);
     scan->lib.csv_set_opts(&scan->parser, STRICT);
@@ -121,7 +122,11 @@ static const char *run(Scan *scan) {
       scan->after_blank = true;
       continue;
     }
-    if (scan->row_ended) scan->row_line = scan->line;
+    if (scan->row_ended) {
+      scan->row_line = scan->line;
+      scan->starts_quoted = *at == '"';
+      scan->has_bare_quote = false;
+    }
     scan->row_ended = false;
     if (!feed(scan, at, next)) return "has text after a closing quote, or a quote that is not closed";
   }
@@ -141,6 +146,11 @@ static void set_integer(lua_State *L, const char *key, lua_Integer value) {
   lua_setfield(L, -2, key);
 }
 
+static void set_flag(lua_State *L, const char *key, bool value) {
+  lua_pushboolean(L, value);
+  lua_setfield(L, -2, key);
+}
+
 // ---- The first rows, as strings
 
 static void list_cell(Scan *scan, const char *text, size_t length) {
@@ -155,8 +165,9 @@ static void list_row(Scan *scan) {
   lua_State *L = scan->L;
   set_integer(L, "line", scan->row_line);
   set_integer(L, "last_line", scan->line);
-  lua_pushboolean(L, scan->after_blank);
-  lua_setfield(L, -2, "after_blank");
+  set_flag(L, "after_blank", scan->after_blank);
+  set_flag(L, "starts_quoted", scan->starts_quoted);
+  set_flag(L, "has_bare_quote", scan->has_bare_quote);
   lua_rawseti(L, RESULT, scan->row + 1);
   scan->cells_left -= scan->column;
   scan->stop = scan->row + 1 >= lua_tointeger(L, FIRST_OWN) || scan->cells_left < 0;
@@ -278,10 +289,8 @@ static void check_row(Scan *scan) {
 static void report_reading(lua_State *L, const Reading *reading) {
   set_integer(L, "numbers", reading->numbers);
   set_integer(L, "integers", reading->integers);
-  lua_pushboolean(L, reading->beyond_f64);
-  lua_setfield(L, -2, "beyond_f64");
-  lua_pushboolean(L, reading->beyond_i64);
-  lua_setfield(L, -2, "beyond_i64");
+  set_flag(L, "beyond_f64", reading->beyond_f64);
+  set_flag(L, "beyond_i64", reading->beyond_i64);
 }
 
 static void *push_zeroed(lua_State *L, size_t bytes) { return memset(lua_newuserdatauv(L, bytes, 0), 0, bytes); }

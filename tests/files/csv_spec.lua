@@ -105,6 +105,20 @@ describe("a table", function()
     end
   end)
 
+  it("tells what stands above a single column from its cells", function()
+    for _, above in ipairs { "Heights\n\n", "# From: us\n# On: Monday\n" } do
+      assert.same({ { "x", "f64", { 1.5, 2 } } }, contents(read(above .. "x\n1.5\n2\n")))
+    end
+    assert.same({ { "#rgb", "text", { "#fff", "#0a0", "#00f" } } }, contents(read "#rgb\n#fff\n#0a0\n#00f\n"))
+    gpu.write(path "a.csv", { ["# of days"] = { 3 } })
+    assert.same({ { "# of days", "i64", { 3 } } }, contents(gpu.read(path "a.csv")))
+  end)
+
+  it("does not take a separator from inside quotes", function()
+    local found = contents(read 'n,"a;b"\n1,"c;d"\n')
+    assert.same({ { "n", "i64", { 1 } }, { "a;b", "text", { "c;d" } } }, found)
+  end)
+
   it("is refused with the line and a cure that works, where a guess could be wrong", function()
     local LONG = CLEAN .. "Alta,1,2\n"
     for _, case in ipairs {

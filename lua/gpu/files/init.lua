@@ -54,7 +54,7 @@ local function sniff(input, named)
     local pattern, format = signature[1], signature[2]
     if start:find(pattern) then
       if type(format) == "string" then fail("%s", format) end
-      return format == json and named or format
+      return format == json and named or format --[[@as gpu.files.Format]]
     end
   end
   return named or fail('its content is not .json, %s; if it is a table, pass {format = "csv"}', KNOWN)

@@ -19,6 +19,8 @@ local SEPARATORS = { "\t", ";", ",", "|" }
 ---@field line integer
 ---@field last_line integer
 ---@field after_blank boolean
+---@field starts_quoted boolean
+---@field has_bare_quote boolean within a cell that is not quoted
 
 local layout = {}
 
@@ -65,8 +67,13 @@ function layout.find_separator(text, dialect)
       layout.sample(text, { separator = separator, quotes = dialect.quotes, first_line = dialect.first_line })
     local _, count = usual_width(rows, 2)
     local _, unsplit = usual_width(rows, 1)
-    if count > most and (#rows[1] > 1 or count >= unsplit or #rows[#rows] > 1 and #rows[#rows - 1] > 1) then
-      best, most = separator, count
+    -- The wrong separator cuts quoted cells open.
+    local score = count
+    for _, row in ipairs(rows) do
+      if row.has_bare_quote then score = count / 2 end
+    end
+    if score > most and (#rows[1] > 1 or count >= unsplit or #rows[#rows] > 1 and #rows[#rows - 1] > 1) then
+      best, most = separator, score
     end
   end
   return best
@@ -86,6 +93,29 @@ local function after_details(rows, first)
   end
 end
 
+-- Above a single column, only a blank row and then a header over a number set a title apart.
+---@param rows gpu.files.Row[]
+---@param place integer not the last
+---@param is_wide boolean whether the table has several columns
+---@return boolean
+local function is_title(rows, place, is_wide)
+  local row, below, third = rows[place], rows[place + 1], rows[place + 2]
+  if layout.extent(row) ~= 1 or cells.is_number(row[1]) then return false end
+  local is_header = below.after_blank and not cells.is_number(below[1]) and not codecs.means_missing(below[1])
+  return is_wide or is_header and third ~= nil and not third.after_blank and cells.is_number(third[1])
+end
+
+-- A row as wide as the table may well be its header, as in "#,name", or hold a colour such as #fff.
+---@param row gpu.files.Row
+---@param below gpu.files.Row
+---@param width integer
+---@return boolean
+local function is_comment(row, below, width)
+  if row.starts_quoted then return false end
+  if #row ~= width then return row[1]:find "^#" ~= nil end
+  return row[1]:find "^# " ~= nil and (width == 1 or below[1]:find "^#" ~= nil)
+end
+
 -- The place of the table's first row, below any titles, comments and details.
 ---@param rows gpu.files.Row[]
 ---@return integer
@@ -95,10 +125,8 @@ function layout.find_start(rows)
     widest = math.max(widest, layout.extent(row))
   end
   while first < #rows do
-    local row = rows[first]
-    local is_title = layout.extent(row) == 1 and width > 1 and widest > 1 and not cells.is_number(row[1])
-    local is_comment = row[1]:find "^#" and (#row ~= width or rows[first + 1][1]:find "^#")
-    local later = (is_title or is_comment) and first + 1 or after_details(rows, first)
+    local is_above = is_title(rows, first, width > 1 and widest > 1) or is_comment(rows[first], rows[first + 1], width)
+    local later = is_above and first + 1 or after_details(rows, first)
     if not later then break end
     first = later
   end

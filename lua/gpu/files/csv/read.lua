@@ -120,7 +120,7 @@ local function prepare(text, options, path)
     end
     text = text:sub(1, stop - 1)
   end
-  local declared = text:match '^"?sep=([,;\t|])"?[\r\n]' -- Excel's convention
+  local declared = text:match "^sep=([,;\t|])[\r\n]" or text:match '^"sep=([,;\t|])"[\r\n]' -- Excel's convention
   if declared then dialect.first_line = dialect.first_line or 2 end
   dialect.separator = dialect.separator
     or declared
@@ -137,7 +137,7 @@ end
 local function find_table(text, dialect, options)
   local rows = layout.sample(text, dialect)
   if #rows == 0 then
-    codecs.table_survey(text, dialect, cells.MAX_COLUMNS, 0) -- which says so if a quote is to blame
+    codecs.table_survey(text, dialect, math.min(#text, cells.MAX_COLUMNS), 0) -- which says so if a quote is to blame
     fail "it has no rows"
   end
   local first = (is_count(options.skip) or options.header == false) and 1 or layout.find_start(rows)

@@ -40,19 +40,20 @@ end
 ---@return any[] columns
 ---@return string[]? names
 local function columns_of(value, names)
-  if core.is_array(value) then value = columns_of_array(value) end
+  if core.is_array(value) then return columns_of(columns_of_array(value), names) end
   if type(value) ~= "table" then fail "this format takes a table of columns, such as {x = a, y = b}, or an array" end
   if is_list(value) then
     if names and #names ~= #value then fail("there are %d columns, and %d names for them", #value, #names) end
     return value, names
   end
   if not names then
-    names = {}
+    local keys = {}
     for name in pairs(value) do
       if type(name) ~= "string" then fail "the columns must all have names, or be a plain list" end
-      names[#names + 1] = name
+      keys[#keys + 1] = name
     end
-    if not (getmetatable(value) or {}).__pairs then table.sort(names) end
+    if not (getmetatable(value) or {}).__pairs then table.sort(keys) end
+    names = keys
   end
   local columns = {}
   for i, name in ipairs(names) do
