@@ -7,12 +7,13 @@ local cdiv = gpu.cdiv
 
 local THIN = 16 -- up to this many rows or columns, a product is bound by reading the other operand
 local SHORTEST_PART = 64 -- of K in split-K, which gives the cores longer rows of b
-local SPLIT_BYTES = 1 << 20 -- of b; with fewer, a second launch costs more than it saves
+local CACHED_BYTES = 1 << 20 -- of b, for each core; while b stays there, split-K costs more than it saves
 
 -- Rows come in the sixes that stay in registers, and columns in vectors.
 local ROWS = { 504, 384, 288, 252, 192, 144, 120, 96, 72, 60, 48, 36, 24, 18, 12 }
 local COLUMNS = { 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 48, 32, 16 }
-local COPYING, TRANSPOSING, READING = 8, 16, 12 -- an element of b, one of a b that lies along K, and one of a
+local PASSING, COPYING, TRANSPOSING = 5, 8, 16 -- an element of b that is read once, packed, or packed from along K
+local READING = 12 -- an element of a
 local BLOCK, SHARING = 4e4, 3e5 -- starting a block or a step along K, and calling the other cores
 local STRAGGLING = 0.2 -- the share of a block's time by which the last core is late
 
@@ -49,10 +50,10 @@ local function time_of(product, tile, cores)
   local m, n, k, batch = product.m, product.n, product.k, product.batch
   local down, across, steps = cdiv(m, tile.rows), cdiv(n, tile.columns), cdiv(k, tile.depth)
   local lanes = 64 // math.max(core.element_bytes[product.dtype], 4)
-  local copying = product.b_along_k and m > THIN and TRANSPOSING or COPYING
+  local copying = m <= THIN and PASSING or product.b_along_k and TRANSPOSING or COPYING
   local function time_for(rows, columns)
     -- With fewer than four vectors to a row, the arithmetic waits for its operands.
-    local width = m <= THIN and product.b_along_k and columns or math.max(columns + READING, 3 * lanes)
+    local width = m > THIN and math.max(columns + READING, 3 * lanes) or columns + (product.b_along_k and 0 or lanes)
     return (rows + copying) * width * k + (steps + 1) * BLOCK + (steps > 1 and 32 * rows * columns or 0)
   end
   local blocks, largest = down * across * batch, time_for(math.min(tile.rows, m), math.min(tile.columns, n))
@@ -70,7 +71,9 @@ return function(product, cores)
   if n <= THIN and n < m then return plan(product, covering(m // (4 * cores), 16, 256), n, k) end
 
   local parts = math.min(cores, k // SHORTEST_PART)
-  if m <= THIN and not product.b_along_k and product.batch == 1 and n * k * bytes >= SPLIT_BYTES and parts > 1 then
+  -- Short rows that lie a round distance apart have only a small share of a cache.
+  local streams = n * k * bytes > CACHED_BYTES * (n * bytes % 2048 == 0 and 2 or cores)
+  if m <= THIN and not product.b_along_k and product.batch == 1 and streams and parts > 1 then
     -- Long rows of b stream best, but each part has a result to write.
     local columns = covering(n * parts // cores, 64, covering(n, 16, m <= 4 and 2048 or m <= 8 and 512 or 256))
     parts = math.min(parts, cores // cdiv(n, columns))

@@ -222,6 +222,24 @@ support.each_device("the kernels for large arrays", function()
     end
   end)
 
+  it("transpose rows that lie in parts of vectors", function()
+    for _, rows in ipairs { 66, 20 } do
+      local x = plain.small({ 37, 3, rows }, "bf16"):permute { 3, 2, 1 }
+      same(flat(x), x:clone())
+    end
+  end)
+
+  it("scan short lines", function()
+    for dtype, length in pairs { f64 = 65, f32 = 1025 } do
+      local x = plain.small({ 11, length }, dtype)
+      local want = flat(x)
+      for i = 2, #want do
+        if i % length ~= 1 then want[i] = want[i] + want[i - 1] end
+      end
+      same(want, x:cumsum(2))
+    end
+  end)
+
   it("reduce axes that are apart", function() check_reductions(plain.small({ 6, 40, 24 }, "bf16"), { 1, 3 }) end)
 
   it("take any shape and strides", function()

@@ -211,6 +211,12 @@ support.each_device("the kernel library", function()
     check_norm("layer_norm", plain.reals({ 3, 16411 }, "bf16"), 1e-2)
   end)
 
+  it("works on rows of f64", function()
+    check_softmax(plain.reals({ 21, 50 }, "f64"), 1e-13)
+    check_softmax(plain.reals({ 2, 8201 }, "f64"), 1e-13)
+    check_norm("layer_norm", plain.reals({ 2, 8201 }, "f64"), 1e-13)
+  end)
+
   it("counts", function() check_histogram(plain.reals { 20000 }, 100, -1.5, 1) end)
 
   it("relies on a block's additions being gathered without loss", function()

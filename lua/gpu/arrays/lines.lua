@@ -3,6 +3,7 @@ local core = require "gpu.core"
 local gpu = require "gpu"
 local op = require "gpu.intrinsics"
 local operands = require "gpu.arrays.operands"
+local groups = require "gpu.arrays.large.groups"
 local side_for = require("gpu.arrays.elementwise").side_for
 
 local lines = {}
@@ -42,7 +43,9 @@ function lines.tile(x, area)
   local kept = side_for(shape[2], 1, LEAST_RUN) -- for the middle axis, until it has been served
   for _, axis in ipairs(axes) do
     if axis == 2 then kept = 1 end
-    sides[axis] = math.min(side_for(shape[axis], 1, area), area // kept)
+    -- Powers of four share more variants, and powers of two waste less.
+    local side = groups.pays(x.size, x) and groups.covering(shape[axis], area) or side_for(shape[axis], 1, area)
+    sides[axis] = math.min(side, area // kept)
     area = area // sides[axis]
   end
   sides[last] = area

@@ -7,9 +7,10 @@ local operands = require "gpu.arrays.operands"
 
 local rows = {}
 
-local AREA, WIDEST = 4096, 16384 -- in elements: a tile of narrow rows, and a row that is held whole
+-- In elements: a tile of narrow rows, and a row that is held whole.
+local USUAL = { area = 4096, widest = 16384, elements_a_warp = 1024 }
 local WIDEST_ON_CPU = 1 << 17
-local ELEMENTS_A_WARP, ALIGNMENT = 1024, 64
+local MOST_WARPS, ALIGNMENT = 16, 64
 
 -- A wider row is read twice, a stretch at a time. On a GPU each lane keeps its own summary, so threads meet once in a
 -- row; and many stages leave room for few blocks, whose rows are then still in the cache for the second reading.
@@ -17,6 +18,9 @@ local SHORT_STRETCH = { length = 2048, lanes = 1, warps = 4 }
 local LONG_STRETCH = { length = 8192, lanes = 256, warps = 8, stages = 6 }
 -- A summary about the mean takes more arithmetic, and smaller blocks keep more of them busy.
 local MIDDLE_STRETCH = { length = 4096, lanes = 128, warps = 4, stages = 6 }
+-- f64 takes twice the registers and several times the arithmetic. Only many warps with few elements each hide that.
+local F64 = { area = 1024, widest = 8192, elements_a_warp = 256 }
+local F64_STRETCH = { length = 2048, lanes = 256, warps = 8, stages = 4 }
 local TURNS = { f16 = 8, bf16 = 8, f64 = 2, i64 = 2, u64 = 2 } -- elements in 16 bytes; the rest are written as f32
 
 -- Tiles have the shape {rows, columns}, and what sums them up {rows, 1}.
@@ -93,9 +97,9 @@ local function is_doubted(how, summary, eps) return how.doubts and how.doubts(ep
 local function whole_rows(how, on_cpu, out, x, shape, ...)
   local index = { gpu.bid(1), 1 }
   local tile = lines.load(x, index, shape, working_dtype(x), how.pad)
-  -- A CPU would work out the mask for each row.
-  local inside = on_cpu and gpu.arange(shape[2], "i32"):le(gpu.astype(x.shape[2], "i32")):unsqueeze(1)
-    or x:inside(index, shape)
+  local inside = x:inside(index, shape)
+  -- A CPU would work that out anew for each row.
+  if on_cpu then inside = gpu.arange(0, shape[2] - 1, 1, "i32"):lt(gpu.astype(x.shape[2], "i32")):unsqueeze(1) end
   local summary = { how.summarize(tile, inside, gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
   out:store(index, finish(how, tile, 1, summary, ...))
   if not is_doubted(how, summary, ...) then return end
@@ -197,20 +201,24 @@ local function launch(how, kernels, out, x, ...)
     local shape = { cpu_tiles.rest(count, cpu_tiles.AREA, side), side }
     return kernels.on_cpu(shape):launch(gpu.cdiv(count, shape[1]), out, x, shape, ...)
   end
-  if width <= WIDEST then
+  local limits = x.dtype == "f64" and F64 or USUAL
+  if width <= limits.widest then
     local side = 16
     while side < width do
       side = 2 * side
     end
-    local shape = { math.max(AREA // side, 1), side }
-    local grid = { gpu.cdiv(count, shape[1]), warps = shape[1] * side // ELEMENTS_A_WARP }
+    local shape = { math.max(limits.area // side, 1), side }
+    local grid = { gpu.cdiv(count, shape[1]), warps = math.min(shape[1] * side // limits.elements_a_warp, MOST_WARPS) }
     return kernels.whole:launch(grid, false, out, x, shape, ...)
   end
   local span = width + (width % ALIGNMENT > 0 and ALIGNMENT or 0)
   local steps = gpu.cdiv(span, SHORT_STRETCH.length)
   out, x = out:reshape(out.size), core.regroup(x, x.size)
   if steps <= 64 or count >= 256 then
-    local stretch = x.device == "cpu" and SHORT_STRETCH or how.centres and MIDDLE_STRETCH or LONG_STRETCH
+    local stretch = x.device == "cpu" and SHORT_STRETCH
+      or limits == F64 and F64_STRETCH
+      or how.centres and MIDDLE_STRETCH
+      or LONG_STRETCH
     local grid = { count, warps = stretch.warps, stages = stretch.stages }
     return kernels.wide:launch(grid, stretch, out, x, width, gpu.cdiv(span, stretch.length), ...)
   end

@@ -7,6 +7,7 @@
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
+local groups = require "gpu.arrays.large.groups"
 local lines = require "gpu.arrays.lines"
 local operands = require "gpu.arrays.operands"
 
@@ -123,14 +124,19 @@ end, { name = "scan" })
 local function scan_folded(outs, xs, how)
   if xs[1].size == 0 then return end
   if cpu_tiles.pay(xs[1].size, xs[1]) and require "gpu.arrays.cpu.scans"(outs, xs, how) then return end
-  local words, outer, _, inner = 0, table.unpack(xs[1].shape)
+  local words, outer, length, inner = 0, table.unpack(xs[1].shape)
   for _, dtype in ipairs(how.dtypes) do
     words = words + words_in(dtype)
   end
-  local area = inner == 1 and xs[1].shape[2] >= LONG_LINE and 2 * AREA or AREA
-  local shape = lines.tile(xs[1], area >> math.min(words // 2, 2)) -- so that it stays in registers
+  local area = (inner == 1 and length >= LONG_LINE and 2 * AREA or AREA) >> math.min(words // 2, 2) -- to stay in registers
+  local warps = WARPS
+  -- Where no block waits for another, many warps with few elements each hide the shuffles best.
+  if inner == 1 and length <= area and groups.pays(xs[1].size, xs[1]) then
+    area, warps = math.max(area // 4, groups.covering(length, area)), words > 1 and 2 * WARPS or WARPS
+  end
+  local shape = lines.tile(xs[1], area)
   local grid = lines.grid(xs[1], shape)
-  grid.warps = WARPS
+  grid.warps = warps
   if grid[2] == 1 then return scan:launch(grid, outs, xs, how, shape, nil, nil) end
 
   local zeros <close> = gpu.zeros(words * outer * grid[2] * inner + 1, { dtype = "u64", device = xs[1].device })

@@ -4,7 +4,10 @@ local gpu = require "gpu"
 local op = require "gpu.intrinsics"
 local tiles = require "gpu.arrays.cpu.tiles"
 
-local LEAST_BLOCKS = 64
+local LEAST_BLOCKS, LONGEST_EXACT = 64, 128
+-- Once what is read has runs of so many elements, those of the result matter more: past the end of each, a core fetches
+-- lines that another is writing.
+local LONG_RUN = 64
 
 -- The first `count` operands take the results. Bit a of still[k] says that operand k repeats along axis a.
 local function over_boxes(f, edges, count, shape, still, ...)
@@ -63,11 +66,12 @@ end
 ---@return integer?
 local function axis_to_grow(orders, sides, extents)
   local chosen, shortest = nil, math.huge
-  for _, order in ipairs(orders) do
+  for k, order in ipairs(orders) do
     local run = 1
     for _, axis in ipairs(order) do
       run = run * sides[axis]
       if sides[axis] < extents[axis] then
+        if k > 1 and run >= LONG_RUN then run = run * 4 end
         if run < shortest then
           chosen, shortest = axis, run
         end
@@ -94,7 +98,10 @@ local function choose_box(orders, extents, area)
     sides[axis] = side
   end
   for axis, side in ipairs(sides) do
-    sides[axis] = tiles.side(extents[axis], side < extents[axis] and side or math.maxinteger)
+    local is_whole = side == extents[axis]
+    if axis == #sides or not is_whole or side > LONGEST_EXACT then
+      sides[axis] = tiles.side(extents[axis], is_whole and math.maxinteger or side)
+    end
   end
   return sides
 end

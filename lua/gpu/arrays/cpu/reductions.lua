@@ -80,6 +80,7 @@ local function reduce_lines(outs, xs, how, lift, divisor)
   local blocks = grid[1] * grid[3]
   local steps =
     math.min(math.max(2 * blocks >= BLOCKS and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS), MOST_STEPS)
+  steps = cdiv(grid[2], cdiv(grid[2], steps)) -- so that the parts are even
   grid[2] = cdiv(grid[2], steps)
   if grid[2] == 1 then return kernel_for(shape):launch(grid, outs, xs, how, shape, by_rows, steps, lift, divisor) end
   local parts = new_parts(how, { outer, grid[2], inner })

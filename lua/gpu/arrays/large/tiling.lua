@@ -123,6 +123,21 @@ local function is_dense(axes, k)
   return true
 end
 
+-- The widest part of a vector in which all that are read along the rows lie, or 1.
+---@param axes gpu.Axis[]
+---@param first gpu.Axis of the rows
+---@param side_of table<integer, integer> by operand
+---@param vector integer
+---@return integer
+local function widest_part(axes, first, side_of, vector)
+  for k, side in pairs(side_of) do
+    while side == ROWS and vector > 1 and not groups.has_vectors(axes, first, k, vector) do
+      vector = vector // 2
+    end
+  end
+  return first.extent % vector == 0 and vector or 1
+end
+
 -- The first `count` operands are written.
 ---@param axes gpu.Axis[]
 ---@param bytes table<integer, integer> of an element, by operand
@@ -157,13 +172,17 @@ function tiling.plan(axes, bytes, count, total)
   end
   local area = (transposing and 2 * AREA or AREA) // ((in_vectors[ROWS] or in_vectors[COLUMNS]) and 1 or 2)
 
+  -- Transposing is bound by its instructions, so there a part of a vector is worth having too.
+  local widths = { in_vectors[ROWS] and vector or 1, in_vectors[COLUMNS] and vector or 1 }
+  if transposing and not in_vectors[ROWS] then widths[ROWS] = widest_part(axes, rows[1], side_of, vector) end
+
   local plan = { groups = {}, paths = {}, sides = { 1, area } }
   for side, list in ipairs(lists) do
-    plan.groups[side] = groups.new(list, in_vectors[side] and vector or 1)
+    plan.groups[side] = groups.new(list, widths[side])
   end
   for k, side in pairs(side_of) do
     local first = lists[side][1]
-    local path = groups.path(lists, k, vector, in_vectors[side] and first.strides[k] == 1 and first or nil)
+    local path = groups.path(lists, k, widths[side], widths[side] > 1 and first.strides[k] == 1 and first or nil)
     ---@cast path gpu.TiledPath
     plan.paths[k], path.dense, path.transposed = path, allows_dense and is_dense(axes, k), side == ROWS
   end
