@@ -14,7 +14,7 @@ local write_source = require "gpu.fusion.source"
 local bind, pack = core.bind, Bindings.pack
 
 local LARGE = { cpu = 1 << 15, gpu = 1 << 20 } -- from here on, elementwise work on several axes is worth fitted tiles
-local SMALL = 1 << 22 -- up to here, it shares a launch with its neighbours
+local SMALL = 1 << 23 -- up to here, it shares a launch with its neighbours
 local MOST_MULTIPLIERS = 128
 local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a small operand
 

@@ -67,12 +67,13 @@ end
 
 -- ---- Axes
 
--- A table with a text for each of the tile's axes.
+-- A table with a text for each of the axes; with no axis, `{ 1 }`.
+---@param axes integer[]
 ---@param text_of fun(axis: integer): any
 ---@return string
-function Source:list(text_of)
-  local texts = {}
-  for k, axis in ipairs(self.tiles.order) do
+local function list_of(axes, text_of)
+  local texts = { 1 }
+  for k, axis in ipairs(axes) do
     texts[k] = text_of(axis)
   end
   return "{ " .. concat(texts, ", ") .. " }"
@@ -81,7 +82,7 @@ end
 function Source:index(axis) return "i" .. self.places[axis] end
 
 function Source:shape(moves)
-  return self:list(function(axis) return moves[axis] and self.tiles.sides[axis] or 1 end)
+  return list_of(self.tiles.order, function(axis) return moves[axis] and self.tiles.sides[axis] or 1 end)
 end
 
 function Source:extent(axis) return self:bind(self.group.extents[axis], "extent" .. axis) end
@@ -113,11 +114,7 @@ function Source:inside(axes)
 end
 
 function Source:axis_list(axes)
-  local places = {}
-  for k, axis in ipairs(axes) do
-    places[k] = self.places[axis]
-  end
-  return #places == 1 and tostring(places[1]) or "{ " .. concat(places, ", ") .. " }"
+  return #axes == 1 and self.places[axes[1]] or list_of(axes, function(axis) return self.places[axis] end)
 end
 
 ---@param value fusion.Value
@@ -159,19 +156,38 @@ end
 
 -- ---- Memory
 
--- A view with an axis for each of the tile's, and the axes of the access by their parents.
+-- An access as a kernel makes it. Each test of bounds costs as much as an operation on the tile, so the view has only
+-- the axes along which it moves, and those with a side of 1 are picked by an index.
+---@class fusion.Reach
+---@field view string
+---@field axes integer[] the view's, as the tile has them
+---@field own table<integer, integer> for each of the tile's axes, the access's: it, or a stretch of it
+---@field sides string
+
 ---@param buffer fusion.Buffer
 ---@param access fusion.Access
----@return fusion.Region, table<integer, integer>
-function Source:view(buffer, access)
-  local group, own, shape, strides = self.group, {}, {}, {}
+---@param key any under which the view is bound
+---@param spread table<integer, integer>? what a window adds to each extent
+---@return fusion.Reach
+function Source:reach(buffer, access, key, spread)
+  local group, sides, own, picked, axes = self.group, self.tiles.sides, {}, {}, {}
   for axis in pairs(access.strides) do
     own[group.parents[axis] or axis] = axis
   end
-  for k, axis in ipairs(self.tiles.order) do
-    shape[k], strides[k] = own[axis] and group.extents[own[axis]] or 1, own[axis] and access.strides[own[axis]] or 0
+  for _, axis in ipairs(self.tiles.order) do
+    if own[axis] then table.insert(own[axis] == axis and sides[axis] == 1 and not spread and picked or axes, axis) end
   end
-  return { buffer = buffer, offset = access.offset, shape = shape, strides = strides }, own
+  axes[1] = axes[1] or table.remove(picked)
+  local view = { buffer = buffer, offset = access.offset, shape = { 1 }, strides = { 1 } }
+  for k, axis in ipairs(lists.extend({ table.unpack(picked) }, axes)) do
+    view.shape[k], view.strides[k] =
+      group.extents[own[axis]] + (spread and spread[axis] or 0), access.strides[own[axis]]
+  end
+  local text = self:bind(view, key)
+  for _, axis in ipairs(picked) do
+    text = ("%s[%s]"):format(text, self:index(axis))
+  end
+  return { view = text, axes = axes, own = own, sides = list_of(axes, function(axis) return sides[axis] end) }
 end
 
 function Source:gather(value)
@@ -199,20 +215,17 @@ function Source:load(value)
   for axis in pairs(value.access.strides) do
     if group.pickers[axis] then return self:gather(value) end
   end
-  local view, own = self:view(value.buffer, window and window.access or value.access)
-  if not window and group:is_plain(value.access) then
-    local index = self:list(function(axis) return own[axis] and self:index(axis) or 1 end)
-    return ("%s:load(%s, %s, { pad = 0 })"):format(self:bind(view, value), index, self:shape(own))
-  end
-  for k, axis in ipairs(window and self.tiles.order or {}) do
-    view.shape[k] = view.shape[k] + (window.spread[axis] or 0)
-  end
-  local first = self:list(function(axis)
-    if not own[axis] then return 1 end
-    local shift = window and "+ " .. value.shifts[axis] or "- " .. (own[axis] == axis and 0 or self:start(own[axis]))
+  local reach =
+    self:reach(value.buffer, window and window.access or value.access, window or value, window and window.spread)
+  local is_tiled = not window and group:is_plain(value.access)
+  local where = list_of(reach.axes, function(axis)
+    if is_tiled then return self:index(axis) end
+    local own = reach.own[axis]
+    local shift = window and "+ " .. value.shifts[axis] or "- " .. (own == axis and 0 or self:start(own))
     return ("(%s - 1) * %d + 1 %s"):format(self:index(axis), self.tiles.sides[axis], shift)
   end)
-  return ("%s:load_at(%s, %s, { pad = 0 })"):format(self:bind(view, window or value), first, self:shape(own))
+  local form = "%s:%s(%s, %s, { pad = 0 }):reshape %s"
+  return form:format(reach.view, is_tiled and "load" or "load_at", where, reach.sides, self:shape(reach.own))
 end
 
 ---@param store fusion.Store
@@ -234,11 +247,11 @@ function Source:store(store)
     local form = '%s:scatter({ %s }, %s, { mask = %s, outside = "drop" })'
     return form:format(self:bind(store.region), concat(indices, ", "), tile, mask)
   end
-  local view, own = self:view(store.buffer or value.buffer, store.access or value.access)
-  local index = self:list(function(axis) return own[axis] and self:index(axis) or 1 end)
-  local tile = ("gpu.broadcast(%s, %s)"):format(self:value(value), self:shape(own))
   -- An array that is both read and written is passed once, since two that overlap rule out the fastest accesses.
-  return ("%s:store(%s, %s)"):format(self:bind(view, store.load or store), index, tile)
+  local reach = self:reach(store.buffer or value.buffer, store.access or value.access, store.load or store)
+  local index = list_of(reach.axes, function(axis) return self:index(axis) end)
+  local form = "%s:store(%s, gpu.broadcast(%s, %s):reshape %s)"
+  return form:format(reach.view, index, self:value(value), self:shape(reach.own), reach.sides)
 end
 
 -- ---- Values

@@ -21,14 +21,25 @@ tiles.MOST_AXES, tiles.USUAL_WARPS = 8, 4
 ---@field run integer the fewest neighbours in memory that are worth reading
 ---@field widest integer the longest side along an axis of the grid, if there are others
 ---@field least_work integer that is worth a block of its own
+---@field least_part integer of a reduction that is divided anyway
 ---@field blocks integer for each multiprocessor, that keep it busy
-local ON_GPU = { area = 2048, whole = 16384, run = 32, widest = 128, least_work = 4096, blocks = 4 }
-local ON_CPU = { area = cpu_tiles.AREA, whole = 1 << 16, run = 256, widest = 2048, least_work = 1 << 16, blocks = 2 }
+local ON_GPU = { area = 2048, whole = 16384, run = 32, widest = 128, least_work = 4096, least_part = 1024, blocks = 4 }
+local ON_CPU = {
+  area = cpu_tiles.AREA,
+  whole = 1 << 16,
+  run = 256,
+  widest = 2048,
+  least_work = 1 << 16,
+  least_part = 1 << 15,
+  blocks = 2,
+}
 
 local WHOLE_IN_LOOP = 1024
 local MOST_STEPS, MOST_PARTS = 512, 2048 -- more steps would let a long sum drift
 local LANES, THREADS, MOST_WARPS = 32, 128, 16
 local LONG_LOOP = 16384 -- the elements from which a block that loops gets more threads
+local LIGHT, HEAVY = 24, 128 -- simple operations for each element
+local MUCH_WORK = 1 << 20
 local SHORT, MOST_DOUBLINGS = 4, 24
 
 ---@param device string
@@ -80,8 +91,8 @@ function tiles.parts(x, reduced, length)
     blocks < limits.blocks * units // 2 and limits.blocks * units // blocks or 1,
     work // (MOST_STEPS * limits.area)
   )
-  local parts = min(wanted, work // limits.least_work, MOST_PARTS)
-  return parts > 3 and parts or 1
+  local parts = min(wanted, work // limits.least_part, MOST_PARTS)
+  return parts > 3 and work >= 2 * limits.least_work and parts or 1
 end
 
 -- ---- Which axes a loop steps along
@@ -158,6 +169,7 @@ end
 ---@field sides table<integer, integer> by axis
 ---@field looped table<integer, boolean>
 ---@field warps integer?
+---@field work integer the points of the group
 ---@field fits boolean? sides are cut to fit
 ---@field repeats boolean? each element that is loaded is used many times
 
@@ -208,35 +220,61 @@ local function hold_whole(group, chosen)
   return held
 end
 
--- The elements for each thread of a GPU. More hide the wait for memory, but with much arithmetic they only use up
--- registers, and take long to compile. A thread should still move whole vectors.
-local function elements_each(group, loads)
-  local work, narrowest = 0, 4
+-- The simple operations for each element.
+local function work_each(group, loads)
+  local work = #loads
   for _, node in ipairs(group.nodes) do
     work = work + node.own_work
   end
-  for _, load in ipairs(loads) do
-    narrowest = min(narrowest, core.element_bytes[load.buffer.dtype])
-  end
-  work = work + #loads
-  return max(work <= 10 and 16 or work <= 48 and 8 or 4, narrowest < 4 and 8 or 4)
+  return work
 end
 
--- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
-local function for_streaming(group, chosen, limits, each)
-  local order, sides, reducings = chosen.order, chosen.sides, reducings_of(group)
-  local innermost, on_gpu = order[#order], limits == ON_GPU
-  local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
-  if group.part_axis or held_with(group.extents, reducings, {}) * run > limits.whole then
-    chosen.looped = set_of(loop_for(group.extents, reducings) or {})
-  end
-  local held, threads = hold_whole(group, chosen), THREADS
-  if group.has_windows then each = 8 end
-  local looped = run / (group.extents[group.part_axis] or 1)
+-- Whether a loop should step along the axes that it can. That reads operands again, but from the cache, whereas a large
+-- tile with much arithmetic leaves a multiprocessor one block, and nothing to do while that waits for memory.
+local function wants_loop(group, limits, run, work)
+  local held = held_with(group.extents, reducings_of(group), {}) * run
+  return group.part_axis or held > limits.whole or limits == ON_GPU and held > 4096 and run == 1 and work > LIGHT
+end
+
+-- The threads of a GPU's block, and the elements for each. More elements hide the wait for memory and share the cost of
+-- addresses and shuffles, but with much arithmetic they only use up registers, and take long to compile.
+---@return integer threads, integer each
+local function block_for(group, chosen, held, run, work)
+  if group.has_windows then return table.unpack(#group.axes > 2 and { 2 * THREADS, 16 } or { THREADS, 8 }) end
+  local each, looped =
+    work <= LIGHT // 2 and 16 or work <= HEAVY and 8 or 4, run / (group.extents[group.part_axis] or 1)
   for axis in pairs(chosen.looped) do
     looped = looped * group.extents[axis]
   end
-  if next(chosen.looped) and looped >= LONG_LOOP then threads = 4 * THREADS end
+  if next(chosen.looped) then return looped >= LONG_LOOP and 4 * THREADS or THREADS, each end
+  -- The fewer threads share a row, the fewer shuffles it takes; but a few rows need all the threads that they can get.
+  if held >= 256 and run == 1 and work <= LIGHT and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
+  return THREADS, #group.reductions > 0 and chosen.work < MUCH_WORK and min(each, 8) or each
+end
+
+-- The side along memory that wastes the least, on padding and on short runs.
+local function widest_side(extent, most)
+  local best, least = most, math.huge
+  for halvings = 0, 2 do
+    local side = most >> halvings
+    local waste = cdiv(extent, side) * (side + 8)
+    if waste < 0.9 * least then
+      best, least = side, waste
+    end
+  end
+  return best
+end
+
+-- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
+local function for_streaming(group, chosen, limits, work)
+  local order, sides = chosen.order, chosen.sides
+  local innermost, on_gpu = order[#order], limits == ON_GPU
+  local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
+  if wants_loop(group, limits, run, work) then
+    chosen.looped = set_of(loop_for(group.extents, reducings_of(group)) or {})
+  end
+  local held = hold_whole(group, chosen)
+  local threads, each = block_for(group, chosen, held, run, work)
   local left = max((on_gpu and each * threads or limits.area) // held, min(run, limits.whole // held), 1)
   -- The innermost goes first, then those of the loop. On a GPU the last takes all that is left, which saves variants.
   local waiting = { not sides[innermost] and innermost or nil }
@@ -245,14 +283,19 @@ local function for_streaming(group, chosen, limits, each)
       if not sides[order[k]] and (chosen.looped[order[k]] or false) == in_loop then table.insert(waiting, order[k]) end
     end
   end
-  local is_stencil = #order > 2 and group.has_windows and on_gpu
   for k, axis in ipairs(waiting) do
-    local is_capped = k < #waiting and axis == innermost and not chosen.looped[axis]
-    local most =
-      min(left, is_capped and (limits.widest // (is_stencil and 2 or 1)) or is_stencil and k < #waiting and 4 or left)
-    sides[axis] = k == #waiting and on_gpu and cpu_tiles.power_within(left)
-      or axis == innermost and side_for(group, chosen, axis, most)
-      or cpu_tiles.rest(group.extents[axis], most, 1)
+    local extent = group.extents[axis]
+    if k == #waiting and on_gpu then
+      sides[axis] = cpu_tiles.power_within(left)
+    elseif axis ~= innermost then
+      sides[axis] = cpu_tiles.rest(extent, group.has_windows and on_gpu and min(left, 4) or left, 1)
+    elseif k == #waiting or chosen.looped[axis] then
+      sides[axis] = side_for(group, chosen, axis, left)
+    else
+      local is_fitted = on_gpu and #group.reductions == 0 and not group.has_windows
+      sides[axis] =
+        side_for(group, chosen, axis, min(left, is_fitted and widest_side(extent, limits.widest) or limits.widest))
+    end
     left = max(left // sides[axis], 1)
   end
   return each
@@ -279,15 +322,24 @@ end
 local function for_repeating(group, chosen, limits, looped, units)
   local sides, extents, grid, blocks = chosen.sides, group.extents, {}, 1
   chosen.looped, chosen.repeats = set_of(looped), true
-  local each = 16
-  local left = (limits == ON_GPU and each * THREADS or limits.area) // hold_whole(group, chosen)
-  local lead = leading_axis(group, chosen, limits, looped, units)
+  local held = hold_whole(group, chosen)
+  local lead, each = leading_axis(group, chosen, limits, looped, units), 16
+  -- Along a loop, one warp to a tile needs no barrier at the end.
+  local threads = chosen.looped[lead] and LANES or THREADS
+  local left = (limits == ON_GPU and each * threads or limits.area) // held
   lists.remove(chosen.order, lead)
   table.insert(chosen.order, lead)
+  -- The first axes go to a thread's registers, where what does not vary along a short one is computed only once.
+  for _, axis in ipairs(group.axes) do
+    if axis ~= lead and extents[axis] <= SHORT then
+      lists.remove(chosen.order, axis)
+      table.insert(chosen.order, 1, axis)
+    end
+  end
   for _, axis in ipairs(chosen.order) do
     if not sides[axis] then
       local is_short = not group.reduced[axis] and extents[axis] <= SHORT
-      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, THREADS))
+      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, threads))
         or is_short and extents[axis]
         or 1
       left, grid[#grid + 1] =
@@ -318,12 +370,12 @@ function tiles.choose(group, loads, read, written)
   for _, axis in ipairs(group.axes) do
     work = work * (axis == group.part_axis and 1 or group.extents[axis])
   end
-  chosen.fits = limits == ON_CPU and work >= limits.least_work
+  chosen.work, chosen.fits = work, limits == ON_CPU and work >= limits.least_work
   if group.part_axis then chosen.sides[group.part_axis] = 1 end
   local is_repeating = not group.part_axis and work >= 8 * max(loaded, stored, limits.least_work)
   local looped = is_repeating and loop_for(group.extents, reducings_of(group))
   local each = looped and for_repeating(group, chosen, limits, looped, units)
-    or for_streaming(group, chosen, limits, elements_each(group, loads))
+    or for_streaming(group, chosen, limits, work_each(group, loads))
   local area = 1
   for _, side in pairs(chosen.sides) do
     area = area * power_covering(side)
