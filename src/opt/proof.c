@@ -7,6 +7,7 @@
 #include "ir/fold.h"
 
 enum { MEMORIES = 4, DEEPEST = 64 };
+#define MODERATE ((int64_t)1 << 60) // sums of a few such numbers cannot wrap
 
 // A condition, and the value with which its check passes.
 typedef struct Claim {
@@ -64,22 +65,59 @@ static bool is_known_at_launch(Finder *f, Node *node, int depth) {
   return f->knowledge[node->id] == KNOWN_AT_LAUNCH;
 }
 
-static Node *term_for(Finder *f, Node *node) {
-  if (node->op == OP_CONSTANT || node->op == OP_IOTA) return node;
-  if (f->terms[node->id]) return f->terms[node->id];
+static Node *without_offset(Node *x, int64_t *offset) {
+  x = ir_split_offset(x, offset);
+  return x && *offset >= -INT32_MAX && *offset <= INT32_MAX ? x : NULL;
+}
+
+static bool is_moderate(const Node *x) { return x->range.low >= -MODERATE && x->range.high <= MODERATE; }
+
+// Ranges do not know that a loop which starts later makes fewer trips. If the node is a loop's variable,
+// first + trip * step, with (last - first) // step trips, both but for constants, it is at most last + *slack.
+static Node *last_of_loop(const Node *node, int64_t *slack) {
+  if (node->op != OP_ADD || node->type.dtype != DTYPE_I64) return NULL;
+  int64_t step = 1, more_trips, offset = 0;
+  const Node *first = node->operands[0], *trip = node->operands[1];
+  if (trip->op == OP_MUL && trip->operands[1]->op == OP_CONSTANT)
+    step = trip->operands[1]->at.constant.i, trip = trip->operands[0];
+  while (is_alias(trip)) trip = source_of(trip);
+  if (trip->op != OP_PARAMETER || trip->owner->op != OP_FOR || trip->at.index != FOR_COUNTER) return NULL;
+  const Node *count = trip->owner->operands[FOR_COUNT];
+  if (count->op != OP_MAX || !ir_is_integer(count->operands[1], 0) || step < 1 || step > INT32_MAX) return NULL;
+  Node *span = without_offset(count->operands[0], &more_trips);
+  if (span && step > 1)
+    span = span->op == OP_FLOOR_DIV && ir_is_integer(span->operands[1], step) ? without_offset(source_of(span), &offset)
+                                                                              : NULL;
+  if (!span || span->op != OP_SUB || span->operands[1] != first) return NULL;
+  *slack = offset + (more_trips - 1) * step;
+  return is_moderate(first) && is_moderate(span->operands[0]) ? span->operands[0] : NULL;
+}
+
+static Node *new_term(Finder *f, const Node *like, Op op, int count, Node *const *sources) {
   Arena *arena = f->kernel->arena;
-  Node *sources[3], *term = NEW(arena, Node, 1);
-  int count = sources_of(node, sources);
-  for (int i = 0; i < count; i++) sources[i] = term_for(f, sources[i]);
-  *term = (Node){.op = node->op == OP_RESULT ? OP_SELECT : node->op,
-                 .type = node->type,
-                 .at = node->at,
-                 .operand_count = count,
-                 .operands = arena_copy(arena, sources, sizeof sources)};
-  if (op_has(node->op, LEAF))
+  Node *term = NEW(arena, Node, 1), **operands = NEW(arena, Node *, count);
+  for (int i = 0; i < count; i++) operands[i] = sources[i];
+  *term = (Node){.op = op, .type = like->type, .at = like->at, .operand_count = count, .operands = operands};
+  if (op_has(op, LEAF))
     PUSH(arena, f->proof->leaves, term);
   else
     PUSH(arena, f->proof->terms, term);
+  return term;
+}
+
+static Node *term_for(Finder *f, Node *node) {
+  if (node->op == OP_CONSTANT || node->op == OP_IOTA) return node;
+  if (f->terms[node->id]) return f->terms[node->id];
+  int64_t slack;
+  Node *sources[3], *last = last_of_loop(node, &slack);
+  int count = sources_of(node, sources);
+  for (int i = 0; i < count; i++) sources[i] = term_for(f, sources[i]);
+  Node *term = new_term(f, node, node->op == OP_RESULT ? OP_SELECT : node->op, count, sources);
+  if (last) {
+    Node *more = ir_integer(&(Builder){.kernel = f->kernel}, slack);
+    Node *most = new_term(f, node, OP_ADD, 2, (Node *[]){term_for(f, last), more});
+    term = new_term(f, node, OP_MIN, 2, (Node *[]){term, most});
+  }
   return f->terms[node->id] = term;
 }
 

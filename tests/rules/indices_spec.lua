@@ -68,6 +68,20 @@ support.each_device("an index in a kernel", function()
     assert.same({ 1, 2, 3, 4 }, a:totable())
   end)
 
+  it("is found on the last trip of a loop that starts at its block", function()
+    for _, step in ipairs { 1, 3 } do
+      local function mark(a, limits)
+        for i = (gpu.bid(1) - 1) * 6 + 1, #limits - 2, step do
+          a[gpu.bid(1)][i] = 1
+        end
+      end
+      local kernel, a = gpu.kernel(mark), gpu.zeros { 2, 10 }
+      kernel:launch(2, a, gpu.zeros(12))
+      assert.equal(step == 1 and 10 + 4 or 4 + 2, a:sum())
+      helpers.fails_at(helpers.line_of(mark) + 2, " is out of range", kernel.launch, kernel, 2, a, gpu.zeros(12 + step))
+    end
+  end)
+
   it("ends a `while` that runs off the array", function()
     -- stylua: ignore
     helpers.each_case({
@@ -75,6 +89,18 @@ support.each_device("an index in a kernel", function()
       { function(a) local i = a:load(1, 2) while a[i] ~= 7 do i = i + 1 end return i:sum() end, FROM_ONE },
       { function(a) local i = 1 while i <= #a and a[i] ~= 7 do i = i + 1 end return i end, 4 },
     }, gpu.array({ 1, 2, 3 }, "i32"))
+  end)
+end)
+
+describe("a loop that starts at its block and ends with its array", function()
+  it("runs without checks", function()
+    for _, step in ipairs { 1, 3 } do
+      local script =
+        "gpu.kernel(function(a) for i = 2 * gpu.bid(1), #a, %d do a[i] = 1 end end):launch(4, gpu.zeros(9))"
+      local source = process.run("GPUTILE_DUMP=cuda", script:format(step))
+      assert.matches("KERNEL(", source, 1, true)
+      assert.not_matches("reserve_record", source, 1, true)
+    end
   end)
 end)
 
