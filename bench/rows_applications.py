@@ -24,7 +24,7 @@ def between(low, high, *shape):
 
 
 @row("backward-128", "applications", 128, "64x128")
-@row("backward-64", "applications", 64, "64x128 64x64")
+@row("backward-64", "applications", 64, "128x128")
 def attention_backward(contest, width, configs):
     batch, heads, length = 4, 16, 4096
     q, k, v, go, o = (randn(batch * heads, length, width) for _ in range(5))
@@ -58,7 +58,7 @@ def int4(contest, rows):
     weights = (digits[:, :, 0] | digits[:, :, 1] << 4).view(n, -1)
     dense = (digits.view(n, -1, 128).float() - 8) * scales.T[:, :, None]
     contest.expect(y, x.float() @ dense.view(n, k).T, TOLERANCE)
-    ours(contest, "int4", "256 128w4s4 128w4s3", x, weights, scales, y)
+    ours(contest, "int4", "128w4s4 128w4s6", x, weights, scales, y)
     size = weights.nbytes + scales.nbytes
     source, target = (weights.new_empty(size // 2) for _ in range(2))
     contest.unchecked("copy", lambda: target.copy_(source))
@@ -75,7 +75,7 @@ def convolve(contest):
 
     patches = F.unfold(x.float().permute(0, 3, 1, 2), 3, padding=1)
     contest.expect(y, patches.mT @ w.float().permute(3, 1, 2, 0).flatten(0, 2), TOLERANCE)
-    ours(contest, "convolve", "256x128x64 128x128x64", x, w.flatten(1), y)
+    ours(contest, "convolve", "256x128x64", x, w.flatten(1), y)
     contest.peer("cuDNN", lambda: cudnn(x, w))
     return contest.throughput(2 * y.numel() * w[0].numel(), at_least(0.9, "cuDNN"))
 
@@ -127,6 +127,6 @@ def block_scaled(contest):
     left = a.float() * a_scales.T.repeat_interleave(128, 1)
     right = b.float() * b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
     contest.expect(out, left @ right.T, TOLERANCE)
-    ours(contest, "block_scaled", "128 128c1x2", a, b, a_scales, b_scales, out)
+    ours(contest, "block_scaled", "256", a, b, a_scales, b_scales, out)
     contest.peer("cuBLAS", lambda: torch._scaled_mm(a, b.T, a_scales.T, b_scales.T, out_dtype=out.dtype))
     return contest.throughput(2 * n**3, at_least(0.95, "cuBLAS"))

@@ -114,7 +114,10 @@ local function suits(product, left, right, rows, columns)
   if not left.is_direct and (rows > 128 or columns & columns - 1 ~= 0) then return false end
   local narrowest = right.along_k and 16 or 32
   if rows >= 2 * max(left.length, 64) or columns >= 2 * max(right.length, narrowest) then return false end
-  if product.spare_sums > 0 and rows * columns > 128 * 256 >> product.spare_sums then return false end
+  -- The compiler takes a large product of f8 in halves, which fit beside the total.
+  local halves = product.spare_sums == 1 and product.dtype:find "f8" and left.is_direct and right.is_direct
+  local most_sums = halves and 128 * 256 or 128 * 256 >> product.spare_sums
+  if product.spare_sums > 0 and rows * columns > most_sums then return false end
   return right.along_k or columns % 64 == 0 or columns == 32 -- its rows then come STEP bytes at a time
 end
 

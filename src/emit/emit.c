@@ -84,12 +84,16 @@ static void declare_queues(Emitter *e) {
   }
   for (int i = 0; i < l->rings.count; i++) {
     const Ring *ring = l->rings.items[i];
+    if (!ring->slot_bytes) continue;
     const char *kind = ring->sharers > 1 ? FORMAT("SharedRing<%d, %d, ", ring->sharers, ring->rank_step) : "Ring<";
     line(e, "%s%d, %d, %d, %d> ring%d;", kind, ring->data, ring->slot_bytes, ring->stages, ring->barriers, i);
   }
+  if (e->uses[OP_ARRIVE]) line(e, "SplitBarrier<%d> split_barrier;", l->split_barrier);
   line(e, "if (thread_id() == 0) {");
+  if (e->uses[OP_ARRIVE]) line(e, "split_barrier.init(%d);", warps_of(l));
   for (int i = 0; i < l->rings.count; i++) {
     const Ring *ring = l->rings.items[i];
+    if (!ring->slot_bytes) continue;
     line(e, "ring%d.init(%d, %d);", i, ring->by_copies ? WARPGROUP_SIZE : 1, warps_of(l) * ring->sharers);
   }
   for (int i = 0; i < l->joins.count; i++) line(e, "join%d.init(%d);", i, owned_warps(l));

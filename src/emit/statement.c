@@ -183,11 +183,12 @@ static void emit_tma_load(Emitter *e, const Node *node) {
   const Node *boxes = node->operands[TMA_BOXES];
   const char *map = parameter(e, PARAMETER_TENSOR_MAP, node->at.index, 0), *offset = operand(e, boxes);
   const char *coordinates = list(e, node, TMA_COORDINATES, node->operand_count);
-  line(e, "u32 full%d, slot%d = ring%d.claim(full%d, %d);", node->id, node->id, ring->index, node->id,
-       ring->filled_bytes);
-  const char *sharers = ring->sharers > 1 ? FORMAT(", ring%d.sharers()", ring->index) : "";
+  const Node *first = node->thread_notes->claimed_by ? node->thread_notes->claimed_by : node;
+  int id = first->id, host = first->thread_notes->ring->index;
+  if (first == node) line(e, "u32 full%d, slot%d = ring%d.claim(full%d, %d);", id, id, host, id, ring->filled_bytes);
+  const char *sharers = ring->sharers > 1 ? FORMAT(", ring%d.sharers()", host) : "";
   line(e, "%stensor_%s(slot%d + %s, %s, {%s}, full%d%s);", each(e, count_of(boxes)), *sharers ? "multicast" : "load",
-       node->id, offset, map, coordinates, node->id, sharers);
+       id, offset, map, coordinates, id, sharers);
 }
 
 static void emit_tma_store(Emitter *e, const Node *node) {
@@ -264,6 +265,8 @@ static void emit_node(Emitter *e, const Node *node) {
     else
       line(e, "sync_block();");
     break;
+  case OP_ARRIVE:
+  case OP_AWAIT: line(e, "split_barrier.%s();", op_info[node->op].name); break;
   case OP_MMA_SYNC: emit_mma_sync(e, node); break;
   case OP_WGMMA: emit_wgmma(e, node); break;
   case OP_SETTLE:

@@ -28,7 +28,7 @@
   X(UPDATE, "update", 4, STATEMENT | READS | WRITES) /* (offsets, inside, values, expected); relaxed */ \
   /* Shared memory. A base is a BUFFER, SLOT, CLAIM, ACQUIRE or STORE_BOX; offsets count bytes from it. */ \
   X(BUFFER, "buffer", 0, LOWERED) \
-  X(SLOT, "slot", 2, LOWERED)                   /* (buffer, offset) */ \
+  X(SLOT, "slot", 2, LOWERED)                   /* (buffer or ring's slot, offset) */ \
   X(SHARED_READ, "shared_read", 2, LOWERED)     /* (base, offsets); .matrices, .transposed */ \
   X(SHARED_WRITE, "shared_write", 4, STATEMENT) /* (base, offsets, enabled, elements or packed words); likewise */ \
   X(SHARED_ADD, "shared_add", 4, STATEMENT)     /* (base, offsets, enabled, i32 values), atomically */ \
@@ -36,6 +36,8 @@
   X(COPY_COMMIT, "copy_commit", 0, STATEMENT) \
   X(COPY_WAIT, "copy_wait", VARIES, STATEMENT) /* (the bases that land) until .pending groups are left */ \
   X(BARRIER, "barrier", 0, STATEMENT)          /* among the threads that hold tiles */ \
+  X(ARRIVE, "arrive", 0, STATEMENT)            /* the first half of one, which does not wait */ \
+  X(AWAIT, "await", 0, STATEMENT)              /* the second: until all have arrived */ \
   X(SYNC_WARP, "sync_warp", 0, STATEMENT) \
   X(FENCE_DEVICE, "fence_device", 0, STATEMENT) \
   X(FENCE_ASYNC, "fence_async", 0, STATEMENT) \

@@ -107,7 +107,7 @@ static bool has_array_bounds(const Node *access, int axis) {
 }
 
 const char *tensor_map_obstacle(const Lowering *l, const Node *access) {
-  enum { LONGEST_BOX = 256, SMALLEST_BOX_BYTES = 128 };
+  enum { SMALLEST_BOX_BYTES = 128 };
   const Node *view = access_view(access);
   const Shape *shape = work_shape(access);
   int inner = access_inner_axis(l, access);

@@ -164,6 +164,14 @@ Swizzle swizzle_for_operand(const Shape *shape, DType dtype, int inner) {
   return swizzle;
 }
 
+Swizzle swizzle_for_ring(const Shape *shape, DType dtype, int inner) {
+  int bits = position_bits(shape), bytes = dtype_bytes(dtype);
+  if (bits != axis_bits(shape, inner) || 1 << bits > LONGEST_BOX) return swizzle_for_operand(shape, dtype, inner);
+  Swizzle row = {.width = bytes << bits, .panel = bytes << bits, .is_plain = true};
+  for (int bit = 0; bit < bits; bit++) linear_push(&row.offsets, (uint32_t)bytes << bit);
+  return row;
+}
+
 // The writer's vectors and lanes come first, so its accesses are contiguous. The reader's lanes that land beyond the
 // first row of banks are then folded onto the bank bits that its other lanes leave free.
 Linear offsets_for_exchange(const Layout *from, const Layout *to, DType dtype) {

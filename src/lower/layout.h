@@ -13,6 +13,7 @@
 #include "ir/ir.h"
 
 enum { MAX_BITS = 20, VECTOR_BYTES = 16 };
+enum { LONGEST_BOX = 256 }; // the elements along a side of what TMA moves at once
 
 // Maps a number to the XOR of the images of its bits.
 typedef struct Linear {
@@ -79,7 +80,10 @@ Layout layout_coalesced(const Shape *shape, int inner, int vector_bits, Threads 
 typedef struct Swizzle {
   Linear offsets;
   int width, panel; // in bytes
+  bool is_plain;    // nothing is permuted
 } Swizzle;
 Swizzle swizzle_for_operand(const Shape *shape, DType dtype, int inner);
+// The same, but a single row, such as one of scales, is left whole if one box of TMA's can hold it.
+Swizzle swizzle_for_ring(const Shape *shape, DType dtype, int inner);
 // Offsets through which `from` passes its elements to `to`, in vectors and without bank conflicts.
 Linear offsets_for_exchange(const Layout *from, const Layout *to, DType dtype);

@@ -73,13 +73,16 @@ static const Pass passes[] = {
     //   on threads
     PASS(tidy,             PER_THREAD,                              0), // repeated index arithmetic
     PASS(hoist_invariants, PER_THREAD,                              0),
+    PASS(halve_products,   PER_THREAD,                              0),
     PASS(pipeline_copies,  PER_THREAD,                              BUFFERS),
     PASS(schedule_jobs,    PER_THREAD | ORDER,                      JOBS),
     PASS(specialise_warps, JOBS,                                    PRODUCER),
     PASS(tidy,             PRODUCER,                                0), // what each kind of warp does not need
+    PASS(sink_products,    PRODUCER,                                0),
     PASS(delay_mmas,       PRODUCER,                                MMA_ORDER),
     PASS(place_waits,      MMA_ORDER,                               WAITS),
     PASS(take_turns,       WAITS,                                   0),
+    PASS(merge_rings,      WAITS,                                   0),
     PASS(allocate_shared,  BUFFERS | WAITS,                         ADDRESSES),
     PASS(place_barriers,   ADDRESSES,                               0),
     PASS(finish_plan,      PRODUCER | ADDRESSES,                    0),

@@ -52,6 +52,7 @@ struct Lowering {
   bool uses_tma_store;
   int store_stage;     // the offset in shared memory of the boxes in which those stores are staged
   int store_box_bytes; // of the largest
+  int split_barrier;   // the offset of the barrier in shared memory for ARRIVE and AWAIT, or 0 if there is none
   Plan plan;           // until allocate_shared, its shared memory is only that of the rings
 
   // What another attempt could give up, if this one needs too much shared memory.

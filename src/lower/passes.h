@@ -33,12 +33,15 @@ void distribute(Lowering *l);
 // ---- threads/
 
 void hoist_invariants(Lowering *l);
+void halve_products(Lowering *l);
 void pipeline_copies(Lowering *l);
 void schedule_jobs(Lowering *l);
 void specialise_warps(Lowering *l);
+void sink_products(Lowering *l);
 void delay_mmas(Lowering *l);
 void place_waits(Lowering *l);
 void take_turns(Lowering *l);
+void merge_rings(Lowering *l);
 void allocate_shared(Lowering *l);
 void place_barriers(Lowering *l);
 void finish_plan(Lowering *l);

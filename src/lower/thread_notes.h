@@ -15,8 +15,9 @@ typedef struct ThreadNotes {
   bool is_linear;
   Linear picks;
   uint32_t picks_fixed;
-  SharedBuffer *buffer; // of a BUFFER
-  Ring *ring;           // of a TMA_LOAD, CLAIM, FILL, ACQUIRE or RELEASE
+  SharedBuffer *buffer;   // of a BUFFER
+  Ring *ring;             // of a TMA_LOAD, CLAIM, FILL, ACQUIRE or RELEASE
+  const Node *claimed_by; // of a TMA_LOAD whose ring is merged into another: the one that claims the slot
   // Of a COPY: the LOAD or GATHER behind it, and the statements that finish it until it is pipelined.
   const Node *copied;
   Node *commit, *wait; // a FOR that starts its copies after its last wgmma has their wait

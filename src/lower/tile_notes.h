@@ -35,7 +35,7 @@ typedef enum Staging { STAGING_NONE, STAGING_ASYNC_COPY, STAGING_TMA } Staging;
 // The slots in shared memory that the producer fills for one load, and the other warps read in turn.
 typedef struct Ring {
   int index, stages;
-  int filled_bytes, slot_bytes;
+  int filled_bytes, slot_bytes; // the second is 0 once it is merged into the ring before
   // Multicast: this many blocks of the cluster, whose ranks are `rank_step` apart, each fetch a part of every tile for
   // all of them. They are those that differ only along the grid's axes in the mask `shared_axes`.
   int sharers, rank_step;

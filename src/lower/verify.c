@@ -49,7 +49,7 @@ static void verify_registers(const Lowering *l, const Node *node) {
   case OP_SHUFFLE:
   case OP_SHUFFLE_XOR: {
     const Node *lane = operands[SHUFFLE_LANE];
-    EXPECT(is_each(operands[SHUFFLE_VALUE], dtype, count) && is_scalar(lane, DTYPE_I32));
+    EXPECT(is_each(operands[SHUFFLE_VALUE], dtype, count) && is_each(lane, DTYPE_I32, count));
     EXPECT(!ir_as_constant(lane) || lane->range.high < target_lanes(&l->target));
     break;
   }
@@ -99,7 +99,7 @@ static void verify_shared(const Lowering *l, const Node *node) {
   EXPECT(is_base(operands[SHARED_BASE]) && is_index(operands[SHARED_OFFSETS], vectors));
   if (node->operand_count > SHARED_ENABLED) EXPECT(is_each(operands[SHARED_ENABLED], DTYPE_BOOL, vectors));
   switch (node->op) {
-  case OP_SLOT: EXPECT(operands[SHARED_BASE]->op == OP_BUFFER && vectors == 1); break;
+  case OP_SLOT: EXPECT(operands[SHARED_BASE]->op != OP_SLOT && vectors == 1); break;
   case OP_SHARED_ADD: EXPECT(is_each(operands[SHARED_VALUES], DTYPE_I32, vectors)); break;
   case OP_COPY:
     EXPECT(l->target.async_copy && !array_of(l, node)->written && !is_tile(operands[SHARED_ENABLED]));
@@ -210,6 +210,8 @@ static void verify_lowered(const Lowering *l, const Node *node) {
   case OP_RECORD: verify_record(l, node); break;
   case OP_EXIT: EXPECT(!l->has_producer); break; // which would wait for ever
   case OP_FENCE_ASYNC: EXPECT(l->target.tma || l->target.wgmma); break;
+  case OP_ARRIVE:
+  case OP_AWAIT: EXPECT(l->split_barrier); break;
   case OP_BARRIER:
   case OP_SYNC_WARP:
   case OP_FENCE_DEVICE: break;

@@ -247,6 +247,42 @@ local function deep(w, input, shape)
   return { acc }
 end
 
+-- A total of the largest size, to which each product is added once it has been scaled.
+local function scaled(w, input)
+  local shape = w:pick { { 256, 128 }, { 128, 256 }, { 128, 224 }, { 256, 112 }, { 64, 256 } }
+  local acc, depth = accumulator(w, input, shape), depth_for(w, input, shape)
+  w:counted_loop(6, function()
+    local term = multiply(w, input, operands(w, input, shape, depth))
+    for axis = 1, 2 do
+      local line = with(shape, axis, 1)
+      if w:chance(50) then
+        term = ("%s * %s"):format(term, w:let(streamed(w, acc.dtype, line), acc.dtype, line, 4).name)
+      end
+    end
+    w:line("%s = %s + %s", acc.name, acc.name, term)
+    aside(w, acc)
+  end)
+  return { acc }
+end
+
+-- As attention's backward pass: a result of two warpgroups is an operand both ways round.
+local function traded(w, input)
+  local rows, width = w:pick { 64, 64, 128 }, w:pick { 32, 64, 64 }
+  local shape, scores, other = { 128, width }, { 128, rows }, { rows, width }
+  local keys, accs = operand(w, input, shape, 2), { accumulator(w, input, shape), accumulator(w, input, other) }
+  w:counted_loop(7, function()
+    local queries = operand(w, input, other, 1)
+    local s = multiply(w, input, keys, queries .. ":transpose()")
+    s = w:let(('(%s:astype "i32" & 3):astype %q'):format(s, input), input, scores, 3).name
+    local steps = { { s, queries }, { s .. ":transpose()", keys } }
+    for _, i in ipairs(w:pick { { 1, 2 }, { 1, 2 }, { 2, 1 }, { 1, 1, 2 } }) do
+      w:line("%s = %s", accs[i].name, (multiply(w, input, steps[i][1], steps[i][2], accs[i].name)))
+    end
+    aside(w, w:pick(accs))
+  end)
+  return accs
+end
+
 -- A loop of products, and what is done with its results.
 function Writer:pipeline()
   local input = self.direct and self:pick "f16 f16 f16 bf16 bf16 bf16 i8 f8e4m3 f32" or input_dtype(self)
@@ -260,7 +296,8 @@ function Writer:pipeline()
   local others = self.splits and self:chance(90) and {} or { deep, chain, tangle }
   local function run()
     self:assertion()
-    for _, result in ipairs(self:pick { sums, table.unpack(others) }(self, input, shape)) do
+    local kinds = self.wide and tensor and { scaled, traded } or { sums, table.unpack(others) }
+    for _, result in ipairs(self:pick(kinds)(self, input, shape)) do
       self:assertion(result)
       if self:chance(40) then
         local bias = self:value(result.dtype, self:within(result.shape))

@@ -49,6 +49,7 @@ return function(seed, multiprocessors)
   w.direct = of_products and w.odd + w.untidy == 0
   w.round = of_products and seed % 3 == 0 -- sides such as 96 and 192, whose padding products leave out
   w.splits = of_products and seed % 4 == 1 -- mostly plain sums, which the blocks of a cluster can share
+  w.wide = w.direct and not crowded and seed % 5 == 0 -- loops that only two warpgroups have the registers for
   w.careless = w:pick { 0, 0, 0, 0, 30, 100, 100 } -- how often an index may stray, or an integer not fit
   w.unsaid = w:chance(of_products and 50 or 15) and 100 or w.careless -- how often a load has no pad
   w.asserts = of_products and w:pick { 0, 0, 30, 60 } or 0 -- how often, at each place round a loop of products

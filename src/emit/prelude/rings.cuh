@@ -45,6 +45,21 @@ template <int DATA, int SLOT_BYTES, int STAGES, int BARRIERS> struct Ring {
   }
 };
 
+// A barrier among warps, each of which may do other work between its arrival and its wait.
+template <int BARRIER> struct SplitBarrier {
+  u32 parity = 0;
+
+  static METHOD void init(u32 warps) { barrier_init(BARRIER, warps); }
+  static METHOD void arrive() {
+    sync_warp();
+    if (elect_one()) barrier_arrive(BARRIER);
+  }
+  METHOD void await() {
+    barrier_wait(BARRIER, parity);
+    parity ^= 1;
+  }
+};
+
 // Stages the TMA stores of an epilogue. A warp stores through two boxes of its own in turn, so it needs no barrier with
 // other warps.
 template <int DATA, int BOX_BYTES> struct StoreStage {

@@ -2,6 +2,26 @@
 // copies. They hold none of the consumers' tiles, and work out the indices anew, in a layout of their own.
 #include "lower/distribute/distribute.h"
 
+// The lanes that copy one row would all make the same divisions, at some thirty instructions each. They share them
+// out instead, and trade the results. NULL if the value is not of that kind.
+static Node *divided_by_lanes(Distributor *d, const Node *value, const Layout *layout) {
+  if ((value->op != OP_FLOOR_DIV && value->op != OP_MOD) || ir_as_constant(value->operands[1])) return NULL;
+  Layout spread = *layout;
+  Linear lanes = linear_identity(d->l->target.lane_bits);
+  for (int bit = 0; bit < lanes.count && spread.registers.count; bit++) {
+    if (spread.threads.images[bit]) continue;
+    spread.threads.images[bit] = spread.registers.images[--spread.registers.count];
+    lanes.images[bit] = 0;
+  }
+  if (spread.registers.count == layout->registers.count) return NULL;
+  Linear holders = linear_locate(&spread.threads, &layout->registers);
+  Node *x = reorder(d, producer_registers(d, value, &spread), &spread.registers, &layout->registers);
+  Node *lane = ir_binary(d->b, OP_ADD, over_threads(d, &lanes), over_registers(d, &holders));
+  Node *traded = ir_node(d->b, OP_SHUFFLE, x->type, NULL, OPERANDS(x, lane));
+  traded->range = x->range;
+  return traded;
+}
+
 // Each value is computed in its own region, so outside the loops that do not change it. Those loops are still being
 // built, and will follow it.
 Node *producer_registers(Distributor *d, const Node *value, const Layout *layout) {
@@ -12,7 +32,8 @@ Node *producer_registers(Distributor *d, const Node *value, const Layout *layout
   d->b->region = held->region;
   Node *registers = value->op == OP_LOAD     ? load_in_layout(d, value, layout)
                     : value->op == OP_GATHER ? distribute_indexed(d, value, layout)
-                                             : compute_in_layout(d, value, layout);
+                                             : divided_by_lanes(d, value, layout);
+  if (!registers) registers = compute_in_layout(d, value, layout);
   *d->b = outer;
   PUSH(d->l->arena, held->for_producer, (Version){*layout, registers});
   return registers;

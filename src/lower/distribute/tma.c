@@ -2,9 +2,11 @@
 #include "lower/distribute/distribute.h"
 
 // A box lies densely in shared memory, so only its outermost axis can do without its padding.
-static int add_map(Distributor *d, const Node *access, const Shape *box, int inner, int width) {
+static int add_map(Distributor *d, const Node *access, const Shape *box, int inner, const Swizzle *swizzle) {
   const Node *view = access_view(access);
-  TensorMapRecipe recipe = {.array = view->at.index, .swizzle_bytes = width > VECTOR_BYTES ? width : 0};
+  int width = swizzle->width;
+  TensorMapRecipe recipe = {.array = view->at.index,
+                            .swizzle_bytes = width > VECTOR_BYTES && !swizzle->is_plain ? width : 0};
   unsigned listed = 0;
   int outermost = inner == 0 ? 1 : 0;
   for (int turn = 0; turn <= box->rank; turn++) {
@@ -42,11 +44,11 @@ static int box_coordinates(Distributor *d, const Node *access, int map, Node *co
 Shared distribute_tma_load(Distributor *d, const Node *load) {
   const Shape *shape = &load->type.shape;
   int inner = access_inner_axis(d->l, load);
-  Swizzle swizzle = swizzle_for_operand(shape, load->type.dtype, inner);
+  Swizzle swizzle = swizzle_for_ring(shape, load->type.dtype, inner);
   Ring *ring = load->tile_notes->ring;
   Shape part = *shape; // that this block fetches
   if (ring->sharers > 1) part.sides[1 - inner] /= ring->sharers;
-  int map = add_map(d, load, &part, inner, swizzle.width);
+  int map = add_map(d, load, &part, inner, &swizzle);
   const TensorMapRecipe *recipe = &d->l->plan.tensor_maps.items[map];
   int count = divide_up(shape->sides[inner] * dtype_bytes(load->type.dtype), swizzle.width);
   ring->filled_bytes = ring->sharers * count * dtype_bytes(load->type.dtype);
@@ -118,7 +120,7 @@ void distribute_tma_store(Distributor *d, const Node *store) {
   for (int bit = 0; bit < layout->registers.count; bit++)
     linear_push(linear_apply(&into_box, layout->registers.images[bit]) ? &inside : &beyond, 1U << bit);
   for (int bit = 0; bit < d->l->target.lane_bits; bit++) warps.images[bit] = 0;
-  int map = add_map(d, store, &box, inner, swizzle.width);
+  int map = add_map(d, store, &box, inner, &swizzle);
   d->l->plan.tensor_maps.items[map].adds = store->tile_notes->addition;
   Node *values = registers_in(d, store->operands[ACCESS_VALUES], layout);
   d->l->uses_tma_store = true;

@@ -78,13 +78,16 @@ static void lay_out(Allocator *a) {
     join->barriers = start + owned_warps(l) * (l->plan.split - 1) * join->bytes;
     start = join->barriers + owned_warps(l) * BARRIER_PAIR_BYTES;
   }
+  bool splits = l->has_producer && l->thread_bits > WARPGROUP_BITS && a->buffers.count; // see place_barriers
+  barriers += splits * BARRIER_PAIR_BYTES;
   int end = place_buffers(a, start, true);
   if (end + barriers > l->target.shared_bytes) end = place_buffers(a, start, false);
   for (int i = 0; i < l->rings.count; i++) {
     l->rings.items[i]->barriers = end;
     end += l->rings.items[i]->stages * BARRIER_PAIR_BYTES;
   }
-  l->plan.shared_bytes = end;
+  l->split_barrier = splits ? end : 0;
+  l->plan.shared_bytes = end + splits * BARRIER_PAIR_BYTES;
 }
 
 // The bytes that a block can take without leaving room for fewer blocks on a multiprocessor.

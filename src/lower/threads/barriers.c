@@ -124,7 +124,35 @@ static Pending place_in_region(Lowering *l, Region *region, const Pending *entry
   return pending;
 }
 
+// Whether it makes no difference to other threads if a barrier comes before the node or after it.
+static bool is_private(const Lowering *l, const Node *node) {
+  PendingAccess access;
+  for (int base = -1; base < node->operand_count; base++)
+    if (access_of(l, node, base, &access)) return false;
+  for (int i = 0; i < COUNT_OF(node->regions) && node->regions[i]; i++)
+    EACH_NODE (inner, node->regions[i])
+      if (!is_private(l, inner)) return false;
+  return node->op != OP_BARRIER && node->op != OP_AWAIT && node->op != OP_FENCE_ASYNC && node->op != OP_FENCE_DEVICE &&
+         node->op != OP_COPY_WAIT;
+}
+
+// A barrier in a loop keeps two warpgroups in step, so that both want the tensor cores at once, and then neither. If a
+// product comes between it and the accesses that it guards, each warp reports before that and waits after it.
+static void split_barrier(Node *barrier, void *context) {
+  Lowering *l = context;
+  if (barrier->op != OP_BARRIER) return;
+  Node *first = barrier;
+  bool gains = false;
+  for (; first->previous && is_private(l, first->previous); first = first->previous)
+    gains |= first->previous->op == OP_WGMMA;
+  if (!gains) return;
+  Builder b = ir_before(l->kernel, first);
+  statement(&b, OP_ARRIVE, 0, NULL);
+  barrier->op = OP_AWAIT;
+}
+
 void place_barriers(Lowering *l) {
   ir_count_uses(l->kernel);
   place_in_region(l, l->kernel->body, &(Pending){0}, false);
+  if (l->split_barrier) ir_walk(l->kernel->body, split_barrier, l);
 }

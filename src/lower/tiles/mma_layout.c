@@ -7,6 +7,7 @@ enum { WIDEST_BITS = 8, COLUMN_STEP = 16 }; // of one wgmma
 typedef struct Planner {
   Lowering *l;
   MmaSurvey survey;
+  bool *feeds_mma; // by id: an operand of an mma is computed from the value
 } Planner;
 
 // Builds a layout by handing out a tile's position bits, each axis from its lowest, to registers and to threads.
@@ -67,14 +68,16 @@ static bool is_renewed(const Planner *p, const Node *value, const Node *loop, in
 }
 
 static void plan_wgmma(const Planner *p, const Node *mma, MmaPlan *plan) {
-  enum { NARROWEST_SHARE_BITS = 6 };
+  // Warpgroups that have no rows of their own share out the columns. A narrow result is better computed twice than
+  // traded, if it leads to another product.
+  int narrowest_share_bits = p->feeds_mma[mma->id] ? 6 : 5;
   Dealer d = {.shape = &mma->type.shape};
   Layout *layout = &plan->sums;
   *layout = deal_fragment(&d);
   deal(&d, &layout->threads, 0, p->l->thread_bits - MMA_LANE_BITS);
   int column_bits = outer_bits(mma, MMA_B);
   while (layout->threads.count < p->l->thread_bits)
-    linear_push(&layout->threads, column_bits > NARROWEST_SHARE_BITS ? axis_bit(d.shape, 1, --column_bits) : 0);
+    linear_push(&layout->threads, column_bits > narrowest_share_bits ? axis_bit(d.shape, 1, --column_bits) : 0);
   plan->columns = min_int(1 << min_int(column_bits, WIDEST_BITS), round_up(d.shape->sides[1], COLUMN_STEP));
   // ptxas 13.0 may reuse the registers of an `a` that a later trip still needs, so such an `a` goes by shared memory.
   int steps = 256;
@@ -151,9 +154,25 @@ static void plan_mma(const Planner *p, Node *mma) {
   if (plan->a_in_registers) plan->a = fragment_layout(mma, MMA_A);
 }
 
+static void mark_feeders(bool *feeds, const Node *value, int depth) {
+  if (feeds[value->id] || !depth || !is_tile(value)) return;
+  feeds[value->id] = true;
+  const Node *owner = value->owner;
+  if (owner && (owner->op == OP_FOR || owner->op == OP_IF)) {
+    int yield = value->at.index + (value->op == OP_RESULT && owner->op == OP_FOR);
+    for (int arm = 0; arm < COUNT_OF(owner->regions) && owner->regions[arm]; arm++)
+      mark_feeders(feeds, owner->regions[arm]->yields.items[yield], depth - 1);
+  }
+  const Node *node = owner ? owner : value;
+  for (int i = 0; i < node->operand_count; i++) mark_feeders(feeds, node->operands[i], depth - 1);
+}
+
 void plan_mmas(Lowering *l) {
-  enum { LIGHT_SUM_BYTES = 64 * 4 };
-  Planner p = {l, survey_mmas(l)};
+  enum { LIGHT_SUM_BYTES = 64 * 4, DEEPEST = 256 };
+  Planner p = {l, survey_mmas(l), NEW(l->arena, bool, l->kernel->node_count)};
+  for (int i = 0; i < p.survey.mmas.count; i++)
+    for (int operand = MMA_A; operand <= MMA_B; operand++)
+      mark_feeders(p.feeds_mma, p.survey.mmas.items[i]->operands[operand], DEEPEST);
   int sum_bytes = 0;
   l->light_mmas = !p.survey.chained;
   for (int i = 0; i < p.survey.mmas.count; i++) {
