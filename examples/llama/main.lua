@@ -42,11 +42,16 @@ local function misuse(format, ...) error(format:format(...) .. "\n" .. USAGE, 0)
 
 local function parse(folder, ...)
   if not folder or folder:find "^%-%-" then misuse "name a model's folder" end
+  if ... == "--help" then error(USAGE, 0) end
   local words = { ... }
   local options = { folder = folder, tokens = 500, top_k = 40, temperature = 0.6, seed = math.random(0) }
   if words[1] and not words[1]:find "^%-%-%a" then options.message = table.remove(words, 1) end
   for i = 1, #words, 2 do
     local name, text = (words[i]:match "^%-%-(.*)" or ""):gsub("-", "_"), words[i + 1]
+    if name == "" then misuse("'%s' is no option: put a message of several words in quotes", words[i]) end
+    if name == "temperature" and tonumber(text or "") == 0 then
+      misuse("--temperature cannot be '%s': for the likeliest token, give --top-k 1", text)
+    end
     if not OPTIONS[name] then misuse("there is no option '%s'", words[i]) end
     if not text then misuse("%s needs a value", words[i]) end
     options[name] = OPTIONS[name](text) or misuse("%s cannot be '%s'", words[i], text)

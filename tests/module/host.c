@@ -38,6 +38,17 @@ static void without_the_lua_api(const char *device) {
   gputile_wrap(L, "alias", &seen, count, &releases);
   report(L, "read", gputile_run(L, "assert(alias[2] == 8 and alias.device == own.device)", NULL));
   report(L, "write", gputile_run(L, "alias[2] = 0", "frame"));
+  report(L, "fused",
+         gputile_run(L,
+                     "local before, after = gpu.fuse(function()\n"
+                     "  local before = alias * 2\n"
+                     "  own:copy(own:flip(1) + alias)\n"
+                     "  assert(alias[1] == 15)\n"
+                     "  own:copy(own + alias:flip(1))\n"
+                     "  return before + 1, alias + 1\n"
+                     "end)()\n"
+                     "assert(before[2] == 17 and after[1] == 31)",
+                     NULL));
   report(L, "stream", gputile_set_stream(L, device, NULL));
   report(L, "launch", gputile_run(L, "gpu.kernel(function(a) assert(a[1] == 0, 'not zero') end):launch(1, own)", "k"));
   report(L, "sync", gputile_sync(L));

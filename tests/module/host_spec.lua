@@ -39,6 +39,7 @@ describe("gputile.h", function()
         read = "^ok$",
         write = "^frame:1: .*read%-only",
         stream = device == "cpu" and "no CUDA stream" or "^ok$",
+        fused = "^ok$",
         launch = "^ok$",
         sync = "^k:1: not zero",
         misaligned = "not aligned",

@@ -53,7 +53,7 @@ local function describe(launch, otherwise)
   return {
     file = file,
     lines = lines,
-    operations = #launch.calls,
+    operations = launch.is_extra and 0 or #launch.calls,
     bytes = launch.bytes or select(3, core.line(launch.calls[1])),
     reason = launch.reason or otherwise,
   }

@@ -24,6 +24,7 @@ local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a
 ---@field reads fusion.Region[] these and the next need only their buffers, and for gpu.explain their shapes
 ---@field writes fusion.Region[]
 ---@field makes_results boolean? it gives its new buffers their memory itself
+---@field is_extra boolean? a copy that the planner has added for those nodes
 ---@field run fun(arrays: gpu.Array[])
 ---@field program fusion.Program? if it may share a launch
 
@@ -68,7 +69,7 @@ end
 
 function LAUNCHERS.call(step, plan)
   local node = step.nodes[1]
-  step.reason = step.reason or ("gpu.%s runs by itself"):format(node.call.name)
+  step.reason = step.reason or ("this %s runs by itself"):format((node.call.name:gsub("^__", "")))
   add_call(plan, step, node.call, node.inputs, node.targets)
 end
 
@@ -76,11 +77,13 @@ LAUNCHERS.norm = LAUNCHERS.call
 
 local function add_copy(plan, step, to, from, reason)
   local packed = pack { to, from }
-  add(
-    plan,
-    step,
-    { reads = { from }, writes = { to }, reason = reason, run = function(arrays) gpu.copy(bind(arrays, packed)) end }
-  )
+  add(plan, step, {
+    reads = { from },
+    writes = { to },
+    reason = reason,
+    is_extra = true,
+    run = function(arrays) gpu.copy(bind(arrays, packed)) end,
+  })
 end
 
 -- ---- Groups
@@ -214,7 +217,7 @@ function LAUNCHERS.group(group, plan)
   end
   add(plan, group, launch)
   for _, copy in ipairs(copies) do
-    add_copy(plan, group, copy.to, copy.from)
+    add_copy(plan, group, copy.to, copy.from, "it is that copy")
   end
 end
 
@@ -252,7 +255,7 @@ end
 
 function LAUNCHERS.product(step, plan)
   local first, epilogue, prologue, norm = step.sources[1], step.epilogue, step.prologue, step.norm
-  step.reason = step.reason or "a product takes with it only elementwise work on all of its result"
+  step.reason = step.reason or "a product joins only a kernel of elementwise work that alone reads its result"
   if #step.nodes == 1 then return LAUNCHERS.call(step, plan) end
   local bs, outs = {}, epilogue and epilogue.outs or {}
   for k, node in ipairs(step.sources) do

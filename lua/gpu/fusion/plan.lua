@@ -15,6 +15,7 @@ local survey = require "gpu.fusion.survey"
 ---@field makes { number: integer, shape: integer[], placement: table }[] the buffers that get their memory before it
 ---@field frees integer[] those whose last use it is
 ---@field calls integer[] in order
+---@field is_extra boolean? it only copies for them
 ---@field blamed integer the call to name if it fails
 ---@field bytes integer? unless they are those of its one call
 ---@field reason string?
@@ -49,6 +50,7 @@ local function summary_of(launch)
     makes = {},
     frees = {},
     calls = calls,
+    is_extra = launch.is_extra,
     blamed = blamed or calls[#calls],
     bytes = not launch.makes_results and bytes or nil,
     reason = launch.reason,

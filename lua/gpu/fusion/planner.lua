@@ -146,7 +146,9 @@ local function inline(node)
   local buffer = node.targets[1].buffer
   if buffer.must_be_stored or changes(buffer) then return false end
   local readers, found, added = buffer.readers, {}, {}
-  if not pays_to_repeat(node, readers) then return false, "its result is read so often that it is better stored" end
+  if not pays_to_repeat(node, readers) then
+    return false, "its result is read at so many places that it is better stored"
+  end
   for k, use in ipairs(readers) do
     local group = use.step --[[@as fusion.Group]]
     local axis_count = #group.axes
@@ -191,12 +193,14 @@ local function join_reader(node)
     if is_loaded and not (first and first.step.time < use.step.time) then first = use end
   end
   if not first then return false end
-  if not first.value then return false, "its result is read by an operation that runs by itself" end
+  if not first.value then return false, ("%s reads its result from memory"):format(first.step.nodes[1].call.name) end
   local group, value =
     first.step, --[[@as fusion.Group]]
     first.value --[[@as fusion.Value]]
   local place = node.kind ~= "scatter" and group:place_in(value.access, target)
-  if not (place and group:covers_grid(place)) then return false, "the next kernel does not read each result once" end
+  if not (place and group:covers_grid(place)) then
+    return false, "its result is stored, and the next kernel reads it shifted, in part or broadcast"
+  end
   local can_write, is_overwritten = can_write_at(target, group, value, value.access)
   if not can_write then
     return false, "the next kernel reads its result in several ways, or something else does first"

@@ -236,17 +236,19 @@ function RULES.take(lowering, call, x, indices, axis)
   axis = axis_of(axis or 1, #x.shape)
   local target = call.results[1]
   local shape, source_strides, index_strides = target.shape, {}, {}
-  local extra = call.name == "take" and #indices.shape - 1 or 0
+  local extra = call.name ~= "take_along" and #indices.shape - 1 or 0
   for k = 1, #shape do
     local own = k < axis and k or k > axis + extra and k - extra
     source_strides[k] = own and x.shape[own] > 1 and x.strides[own] or 0
     index_strides[k] = not own and indices.strides[k - axis + 1] or 0
   end
-  indices = call.name == "take" and view(indices, shape, index_strides) or broadcast(indices, shape)
+  indices = call.name ~= "take_along" and view(indices, shape, index_strides) or broadcast(indices, shape)
   local node = { kind = "take", shape = shape, inputs = { indices, x }, start = view(x, shape, source_strides) }
   node.length, node.stride = x.shape[axis], x.strides[axis]
   add(lowering, node, target)
 end
+
+RULES.gather = RULES.take
 
 function RULES.scatter(lowering, call, target, indices, values)
   local inputs, shape = { values, table.unpack(is_region(indices) and { indices } or indices) }, {}
@@ -279,8 +281,10 @@ end
 function RULES.product(lowering, call, a, b, options)
   local matrix = regions.as_matrix(a)
   if not matrix then return RULES.call(lowering, call) end
+  b = #b.shape == 1 and view(b, { b.shape[1], 1 }, { b.strides[1], 1 }) or b
+  local shape = { matrix.shape[1], b.shape[2] }
   local node = { kind = "product", inputs = { matrix, b }, tf32 = options and options.tf32 and true or false }
-  add(lowering, node, regions.as_matrix(call.results[1]))
+  add(lowering, node, view(call.results[1], shape, row_major(shape)))
 end
 
 ---@param calls fusion.RecordedCall[]

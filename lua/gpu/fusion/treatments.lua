@@ -80,6 +80,11 @@ function JUDGES.take(name, _, x, indices, axis, options)
   return along_axis and is_array(indices) and indices.dtype ~= "u64" and not out_of(options) and CONSTANT or OPAQUE
 end
 
+function JUDGES.gather(_, _, x, indices, options)
+  return x.ndim == 1 and x.size > 0 and is_array(indices) and indices.dtype:find "^i" and not options and CONSTANT
+    or OPAQUE
+end
+
 function JUDGES.scatter(_, _, target, indices, values, options)
   if options or not is_array(values) or may_not_fit(values.dtype, target.dtype) then return OPAQUE end
   if target.size == 0 or values.size == 0 then return OPAQUE end
@@ -97,7 +102,7 @@ function JUDGES.cat(_, _, list, ...)
 end
 
 function JUDGES.product(_, _, a, b, options)
-  local suits = a.dtype == b.dtype and is_float(a.dtype) and bytes[a.dtype] > 1 and b.ndim == 2 and b.size > 0
+  local suits = a.dtype == b.dtype and is_float(a.dtype) and bytes[a.dtype] > 1 and b.ndim <= 2 and b.size > 0
   return suits and not out_of(options) and FUSABLE or OPAQUE
 end
 

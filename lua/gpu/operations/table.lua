@@ -139,7 +139,7 @@ return {
   store = { host = ACCESSES },
   store_at = { host = ACCESSES },
   inside = { host = ACCESSES },
-  gather = { host = ACCESSES, fusion = "call" },
+  gather = { host = ACCESSES, fusion = "gather" },
   scatter = { host = ACCESSES, fusion = "scatter" },
   sample = { kernel = ARITHMETIC, host = ACCESSES, fusion = "call" },
   atomic_add = { host = ACCESSES },

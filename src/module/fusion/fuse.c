@@ -9,9 +9,9 @@ enum { FEW_CALLS = 48 }; // storing so many results for nothing costs less than 
 
 // ---- Running early
 
-// Memory that the host has lent may be that of any other array which the host can reach.
+// Memory that the host has lent may be that of any array that it has seen, and seeing one settles the record.
 static bool may_have_alias(const Record *record, const Buffer *buffer) {
-  return buffer && (buffer->borrowed || (record->borrows && buffer->holders > 1));
+  return buffer && (buffer->borrowed || (record->borrows && buffer->serial < record->serial));
 }
 
 bool must_await(const Module *module) {
