@@ -43,6 +43,13 @@ static void walk_bands(Builder *b, Node *band_rows, Node *number, Node *rows, No
   *column = ir_binary(b, OP_FLOOR_DIV, within, height);
 }
 
+// Neighbouring blocks that ask for the same bytes are served by one read of the L2 cache. That counts most for the
+// operand that few blocks share, since it comes from memory. So a narrow plane is walked a row at a time.
+static Node *band_of_products(const Lowering *l, Builder *b, Node *rows, Node *columns) {
+  Node *is_narrow = ir_binary(b, OP_LT, columns, with(b, OP_MIN, rows, BAND / cluster_side(l, l->order.axes[1])));
+  return ir_select(b, is_narrow, ir_integer(b, 1), ir_integer(b, BAND / cluster_side(l, l->order.axes[0])));
+}
+
 // A job's number has a digit for each axis, the fastest lowest. Two axes that are walked in bands share one. With
 // `band`, the fastest axis is walked in bands of that height across all the others.
 static void derive_block_ids(Lowering *l, Builder *b, Node *job, Node *block, Node *band) {
@@ -57,8 +64,7 @@ static void derive_block_ids(Lowering *l, Builder *b, Node *job, Node *block, No
     ids[0] = take_digit(b, &job, lowest_count, lowest_axes == rank);
   for (int i = lowest_axes; i < GRID_RANK; i++) ids[i] = take_digit(b, &job, counts[i], i + 1 == rank);
   if (order->grouped)
-    walk_bands(b, ir_integer(b, BAND / cluster_side(l, order->axes[0])), ids[0], counts[0], counts[1], &ids[0],
-               &ids[1]);
+    walk_bands(b, band_of_products(l, b, counts[0], counts[1]), ids[0], counts[0], counts[1], &ids[0], &ids[1]);
   for (int i = 0; i < GRID_RANK; i++) {
     int axis = order->axes[i];
     Node *id = order->reversed[axis] ? ir_binary(b, OP_SUB, with(b, OP_SUB, counts[i], 1), ids[i]) : ids[i];
