@@ -89,6 +89,8 @@ static void declare_queues(Emitter *e) {
     line(e, "%s%d, %d, %d, %d> ring%d;", kind, ring->data, ring->slot_bytes, ring->stages, ring->barriers, i);
   }
   if (e->uses[OP_ARRIVE]) line(e, "SplitBarrier<%d> split_barrier;", l->split_barrier);
+  for (int i = 0; i < l->plan.tensor_maps.count; i++) // by another warp than the one that sets up the barriers
+    line(e, "if (thread_id() == %d) prefetch_map(%s);", l->plan.threads - 1, parameter(e, PARAMETER_TENSOR_MAP, i, 0));
   line(e, "if (thread_id() == 0) {");
   if (e->uses[OP_ARRIVE]) line(e, "split_barrier.init(%d);", warps_of(l));
   for (int i = 0; i < l->rings.count; i++) {
@@ -97,11 +99,10 @@ static void declare_queues(Emitter *e) {
     line(e, "ring%d.init(%d, %d);", i, ring->by_copies ? WARPGROUP_SIZE : 1, warps_of(l) * ring->sharers);
   }
   for (int i = 0; i < l->joins.count; i++) line(e, "join%d.init(%d);", i, owned_warps(l));
+  if (l->reuses_rings) line(e, "barrier_init(%d, %d);", l->meeting, warps_of(l) * l->plan.split);
   line(e, "fence_barrier_init();");
   line(e, "}");
   line(e, "sync_block();");
-  for (int i = 0; i < l->plan.tensor_maps.count; i++)
-    line(e, "if (thread_id() == 0) prefetch_map(%s);", parameter(e, PARAMETER_TENSOR_MAP, i, 0));
   if (cluster_size(&l->plan) > 1) line(e, "sync_cluster();");
 }
 

@@ -283,6 +283,7 @@ static void emit_node(Emitter *e, const Node *node) {
     break;
   case OP_DRAIN: line(e, "ring%d.drain();", node->thread_notes->ring->index); break;
   case OP_JOIN:
+    if (e->l->reuses_rings && !node->at.index) line(e, "join0.meet(%d);", e->l->meeting);
     define_node(e, node, element(e, source_of(node)));
     line(e, "join%d.sum<%d>(%s);", node->at.index, count_of(node), vector_in(e, e->forms[node->id].name, node, 1));
     break;

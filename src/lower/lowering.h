@@ -47,6 +47,9 @@ struct Lowering {
   bool has_producer; // warps are specialised: one more fills the rings, and blocks loop over the jobs
   VECTOR(Ring *) rings;
   VECTOR(Join) joins;
+  bool rings_fall_free; // before the first join, so that the joins and the stores may take their memory
+  bool reuses_rings;    // they do, once all the job's blocks have met at the barrier at offset `meeting`
+  int meeting;
   const char *split_obstacle; // why the hint `split` was overruled
   int maps_promised;
   bool uses_tma_store;

@@ -311,6 +311,19 @@ support.each_device("a split sum", function()
     end
   end)
 
+  it("is right where it takes the memory of the loads", function()
+    local kernel = gpu.kernel(function(a, b, c)
+      local acc = gpu.zeros { 128, 144 }
+      for k = 1, gpu.cdiv(#b, 64) do
+        acc = gpu.mma(a:load({ gpu.bid(1), k }, { 128, 64 }), b:load({ k, 1 }, { 64, 144 }), acc)
+      end
+      c:store({ gpu.bid(1), 1 }, acc)
+    end)
+    local a, b, c = numbers(136, 392, 3), numbers(392, 144, 2), gpu.empty { 136, 144 }
+    kernel:launch({ 2, split = 3, cluster = { 2 } }, gpu.array(a, "f16"), gpu.array(b, "f16"), c)
+    assert.same(product(a, b), c:totable())
+  end)
+
   it("is right in tiles that leave a thread under one vector, or over 64", function()
     local kernel = gpu.kernel(function(a, b, c, rows, columns)
       local acc = gpu.zeros({ rows, columns }, c.dtype)

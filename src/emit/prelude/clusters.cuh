@@ -28,6 +28,13 @@ template <int PARTS, int STEP, int DATA, int BARRIERS, int SENT, u64 VECTORS> st
   static METHOD void init(u32 warps) {
     for (u32 warp = 0; warp < warps; warp++) barrier_init(BARRIERS + 8 * warp, 1);
   }
+  // Waits until every warp of every part has come here.
+  static METHOD void meet(u32 barrier) {
+    sync_warp();
+    u32 lane = thread_id() % 32;
+    if (lane < PARTS) barrier_arrive_in(barrier, lane * STEP + cluster_rank() % STEP);
+    barrier_wait(barrier, 0);
+  }
   template <int COUNT, class T> static METHOD void sum(T *x) {
     constexpr int LENGTH = 16 / sizeof(T);
     u32 warp = shuffle_word(thread_id() / 32, 0), owner = warp % PARTS, part = cluster_rank() / STEP;

@@ -2,7 +2,7 @@
 // rings' barriers. Buffers that are never live together may share bytes.
 #include "lower/passes.h"
 
-enum { BARRIER_PAIR_BYTES = 16, FREELY_SPENT = 16 << 10 };
+enum { BARRIER_BYTES = 8, BARRIER_PAIR_BYTES = 16, FREELY_SPENT = 16 << 10 };
 enum { RESERVED_BYTES = 1 << 10 }; // of a multiprocessor's shared memory, by the driver for each block
 
 typedef struct Allocator {
@@ -61,6 +61,17 @@ static int place_buffers(Allocator *a, int start, bool roomy) {
   return round_up(end, BARRIER_PAIR_BYTES);
 }
 
+// The boxes of TMA stores, and the joins. Gives where they end.
+static int place_epilogue(Lowering *l, int start) {
+  l->store_stage = start;
+  if (l->uses_tma_store) start += 2 * l->store_box_bytes * warps_of(l);
+  for (int i = 0; i < l->joins.count; i++) {
+    l->joins.items[i].data = start;
+    start += owned_warps(l) * (l->plan.split - 1) * l->joins.items[i].bytes;
+  }
+  return start;
+}
+
 static void lay_out(Allocator *a) {
   Lowering *l = a->l;
   int start = 0, barriers = 0;
@@ -70,16 +81,13 @@ static void lay_out(Allocator *a) {
     start += ring->stages * ring->slot_bytes;
     barriers += ring->stages * BARRIER_PAIR_BYTES;
   }
-  l->store_stage = start;
-  if (l->uses_tma_store) start += 2 * l->store_box_bytes * warps_of(l);
-  for (int i = 0; i < l->joins.count; i++) {
-    Join *join = &l->joins.items[i];
-    join->data = start;
-    join->barriers = start + owned_warps(l) * (l->plan.split - 1) * join->bytes;
-    start = join->barriers + owned_warps(l) * BARRIER_PAIR_BYTES;
-  }
   bool splits = l->has_producer && l->thread_bits > WARPGROUP_BITS && a->buffers.count; // see place_barriers
   barriers += splits * BARRIER_PAIR_BYTES;
+  int joining = l->joins.count ? (l->joins.count * owned_warps(l) + 1) * BARRIER_BYTES : 0;
+  barriers += joining;
+  int after_rings = place_epilogue(l, start);
+  l->reuses_rings = l->rings_fall_free && after_rings + barriers > l->target.shared_bytes;
+  start = l->reuses_rings ? max_int(start, place_epilogue(l, 0)) : after_rings;
   int end = place_buffers(a, start, true);
   if (end + barriers > l->target.shared_bytes) end = place_buffers(a, start, false);
   for (int i = 0; i < l->rings.count; i++) {
@@ -87,7 +95,10 @@ static void lay_out(Allocator *a) {
     end += l->rings.items[i]->stages * BARRIER_PAIR_BYTES;
   }
   l->split_barrier = splits ? end : 0;
-  l->plan.shared_bytes = end + splits * BARRIER_PAIR_BYTES;
+  end += splits * BARRIER_PAIR_BYTES;
+  l->meeting = end;
+  for (int i = 0; i < l->joins.count; i++) l->joins.items[i].barriers = end + (1 + i * owned_warps(l)) * BARRIER_BYTES;
+  l->plan.shared_bytes = end + joining;
 }
 
 // The bytes that a block can take without leaving room for fewer blocks on a multiprocessor.

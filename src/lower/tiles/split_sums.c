@@ -80,6 +80,16 @@ static void survey_yields(Node *node, void *context) {
         overrule(s, "the sums leave a branch or go round a loop on their way to a store");
 }
 
+// Whether all that uses rings comes before the loop's end, and all stores after it.
+static bool ends_the_loads(const Node *loop) {
+  if (loop->region->owner) return false;
+  for (const Node *node = loop->previous; node; node = node->previous)
+    if (contains(node, OP_STORE)) return false;
+  for (const Node *node = loop->next; node; node = node->next)
+    if (contains(node, OP_MMA)) return false;
+  return true;
+}
+
 static Node *trips_before(Lowering *l, Builder *b, Node *count, Node *part) {
   return with(b, OP_FLOOR_DIV, ir_binary(b, OP_MUL, count, part), l->plan.split);
 }
@@ -122,6 +132,7 @@ void split_sums(Lowering *l) {
   l->split_obstacle = s.obstacle;
   if (s.obstacle) return;
   l->plan.split = l->facts.split;
+  l->rings_fall_free = s.loops.count == 1 && ends_the_loads(s.loops.items[0]);
   for (int i = 0; i < s.loops.count; i++) split_loop(l, s.loops.items[i]);
   ir_walk(l->kernel->body, NULL, NULL);
 }
