@@ -2,7 +2,7 @@
 -- reading b, which many small blocks with plain loads start soonest and share out best.
 local core = require "gpu.core"
 
-local BLOCK_BYTES, ROW_BYTES = 16 << 10, 4 << 10 -- of b in one step of a block, and the most in one of its rows
+local BLOCK_BYTES, ROW_BYTES = 16 << 10, 2 << 10 -- of b in one step of a block, and the most in one of its rows
 local SHORTEST_STEP = 64
 
 ---@param product gpu.Product
@@ -21,5 +21,5 @@ return function(product, units)
     rows = rows // 2
   end
   if product.n * product.batch < units and product.k > 8 * depth then return nil end -- which wants split-K
-  return { rows = rows, columns = 1, depth = depth, split_k = 1, transposed = true, dots = true, warps = 4 }
+  return { rows = rows, columns = 1, depth = depth, split_k = 1, transposed = true, dots = true, warps = 4, stages = 3 }
 end

@@ -9,6 +9,7 @@ local rows = require "gpu.arrays.rows"
 
 local FEWEST_STAGES = 3 -- that each of the products in one launch must have room for
 local FEW_ROWS_ON_CPU = 12
+local RESCALING = { f32 = 2.0 ^ 100, f64 = 2.0 ^ 600 } -- brings any square that is out of range into it
 
 -- The arrays are matrices on one device, with any strides, and none is empty. No result overlaps an input, except that
 -- it may be the very same view as an operand. An operand is a number, or an array that broadcasts to what it meets.
@@ -45,46 +46,34 @@ local function with_operands(values, list, load, outs)
   return table.unpack(values)
 end
 
--- Gives the two factors that normalise a row. As in gpu.rms_norm, one whose squares are out of range is scaled first.
-local function norm_factors(row, depth, dtype, eps)
-  local function fold(f)
-    local total = gpu.zeros(depth, dtype)
-    for step = 1, gpu.cdiv(#row, depth) do
-      total = f(total, row:load(step, depth, { pad = 0 }):astype(dtype))
-    end
-    return total
-  end
-  local function mean_square(scale)
-    return fold(function(sum, x) return sum + (x * scale) ^ 2 end):sum() / #row + eps * scale * scale
-  end
-  local scale, square = gpu.ones({}, dtype), mean_square(1)
-  if rows.is_out_of_range(square) then
-    local limit = dtype == "f64" and 2.0 ^ 1000 or 2.0 ^ 120
-    local size = fold(function(most, x) return gpu.maximum(most, x:abs()) end):max()
-    scale = 1 / gpu.clamp(gpu.maximum(size, math.sqrt(math.abs(eps))), 1 / limit, limit)
-    square = mean_square(scale)
-  end
-  return scale, gpu.rsqrt(square)
-end
-
-local function normalised_row(fusion, row, depth)
+-- A norm's factor is applied to the sums, so that no load waits for it. As in gpu.rms_norm, a row whose squares are out
+-- of range is done again, scaled.
+local function normalised_row(fusion, row, depth, dot_products)
   local dtype, weight = row.dtype == "f64" and "f64" or "f32", fusion.norm.weight
-  local scale, factor = norm_factors(row, depth, dtype, fusion.norm.eps)
-  return function(step)
-    local x = row:load(step, depth, { pad = 0 }):astype(dtype) * scale * factor
-    return (weight and x * weight:load(step, depth, { pad = 0 }):astype(dtype) or x):astype(row.dtype)
+  local function load(x, step) return x:load(step, depth, { pad = 0 }):astype(dtype) end
+  local scale = 1.0
+  while true do
+    local sums, squares = dot_products(function(step)
+      local x = load(row, step) * scale
+      return weight and x * load(weight, step) or x, x * x
+    end)
+    local square = squares / #row + fusion.norm.eps * scale * scale
+    if scale ~= 1 or not rows.is_out_of_range(square) then
+      return { sums[1] * gpu.rsqrt(square), sums[2] and sums[2] * gpu.rsqrt(square) }
+    end
+    scale = square < 1 and RESCALING[dtype] or 1 / RESCALING[dtype]
   end
 end
 
-local function computed_row(fusion, row, depth)
-  return function(step)
+local function computed_row(fusion, row, depth, dot_products)
+  return dot_products(function(step)
     local function load(x, _, repeats)
       if repeats then return x[1][1] end
       return x[1]:load(step, depth)
     end
     local x = fusion.prologue(with_operands({ row:load(step, depth) }, fusion.prologue_operands, load))
     return gpu.where(row:inside(step, depth), x, 0)
-  end
+  end)
 end
 
 local function finish(fusion, outs, sums, load)

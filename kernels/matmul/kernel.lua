@@ -5,7 +5,6 @@ local gpu = require "gpu"
 local kernel = {}
 
 local cdiv = gpu.cdiv
-local ALIGNED = 8 -- elements that make whole vectors in any dtype of two bytes or more
 local PART_TILE = 512 -- a vector for each thread of four warps
 
 -- All that a launch needs beside its arrays.
@@ -13,12 +12,14 @@ local PART_TILE = 512 -- a vector for each thread of four warps
 ---@field sums string the accumulator's dtype
 ---@field tf32 boolean
 ---@field a_along_k boolean
+---@field vector integer elements that make whole vectors, in the operands and in any likely result
 ---@field steps integer? in each part of a split-K that a second launch ends
 ---@field run integer? the accumulator starts anew after this many steps, and those sums are added up
 
 -- What a fused kernel does beside multiplying. Both are methods.
 ---@class gpu.MatmulFusion
----@field row function? for `dots`: from a's one row and the depth, makes the function that gives each step's tile of it
+---@field row function? for `dots`: gives the sums, from a's one row, the depth, and a function that works them out
+--- from a function that gives the left operand's tile at each step
 ---@field finish function? from the results, the sums and a function that loads an array there, gives the results' tiles
 
 -- The first row or column of a tile. TMA takes several times as long over what lies outside an array. So the last tile
@@ -28,42 +29,53 @@ local function first_of(index, side, extent, unit)
   return (unit and math.min(before, cdiv(math.max(extent - side, 0), unit) * unit) or before) + 1
 end
 
--- One row times columns that lie along K. Each thread adds up its own vectors, and they meet once, at the end.
-local function dot_step(plan, x, y, acc)
-  local terms = y:astype(plan.sums) * x:astype(plan.sums)
-  return acc + terms:reshape({ plan.rows, plan.depth // ALIGNED, ALIGNED }):sum(3, { keep = false })
+local function each(count, f)
+  local list = {}
+  for n = 1, count do
+    list[n] = f(n)
+  end
+  return list
+end
+
+-- One row times `count` tiles of columns that lie along K. Each thread adds up its own vectors, and they meet once, at
+-- the end. A second tile that `row_step` gives is added up too.
+local function dot_products(plan, count, steps, row_step, right)
+  local lanes = plan.depth // plan.vector
+  local function by_lane(terms) return terms:reshape({ #terms, lanes, plan.vector }):sum(3, { keep = false }) end
+  local sums = each(count, function() return gpu.zeros({ plan.rows, lanes }, plan.sums) end)
+  local beside = gpu.zeros({ 1, lanes }, plan.sums)
+  for step = 1, steps do
+    local x, other = row_step(step)
+    for n = 1, count do
+      sums[n] = sums[n] + by_lane(right(n, step):astype(plan.sums) * x:astype(plan.sums))
+    end
+    if other then beside = beside + by_lane(other:unsqueeze(1)) end
+  end
+  return each(count, function(n) return sums[n]:sum(2) end), beside:sum()
 end
 
 -- Tile {i, j} of a times each of `bs`, from step `first` to `last` along K. A transposed plan swaps every pair of axes.
-local function multiply(a, bs, cs, plan, i, j, first, last, row_step, finish)
+local function multiply(a, bs, cs, plan, i, j, first, last, fusion)
   local function pair(x, y)
     if plan.transposed then return y, x end
     return x, y
   end
   local function facing(x) return plan.transposed and x:transpose() or x end
   local TM, TN = pair(plan.rows, plan.columns)
-  local top = first_of(i, TM, #a, plan.overlap and (plan.a_along_k and 1 or ALIGNED))
-  local left = first_of(j, TN, bs[1].shape[2], plan.overlap and ALIGNED)
+  local top = first_of(i, TM, #a, plan.overlap and (plan.a_along_k and 1 or plan.vector))
+  local left = first_of(j, TN, bs[1].shape[2], plan.overlap and plan.vector)
   local function load(x, row, column, height, width)
     return facing(x):load_at({ pair(row, column) }, { pair(height, width) })
   end
 
+  local function right(n, step) return load(bs[n], (step - 1) * plan.depth + 1, left, plan.depth, TN) end
   local function sum(from, to)
-    local sums = {}
-    for n in ipairs(bs) do
-      sums[n] = gpu.zeros({ plan.rows, plan.dots and plan.depth // ALIGNED or plan.columns }, plan.sums)
-    end
+    local sums = each(#bs, function() return gpu.zeros({ plan.rows, plan.columns }, plan.sums) end)
     local function step(k)
-      local along = (k - 1) * plan.depth + 1
-      local x = row_step and row_step(k) or load(a, top, along, TM, plan.depth)
-      for n, b in ipairs(bs) do
-        local y = load(b, along, left, plan.depth, TN)
-        if plan.dots then
-          sums[n] = dot_step(plan, x:reshape { 1, plan.depth }, y, sums[n])
-        else
-          local p, q = pair(plan.sums == "i64" and x:astype "i64" or x, y)
-          sums[n] = gpu.mma(p, q, sums[n], { tf32 = plan.tf32 })
-        end
+      local x = load(a, top, (k - 1) * plan.depth + 1, TM, plan.depth)
+      for n = 1, #bs do
+        local p, q = pair(plan.sums == "i64" and x:astype "i64" or x, right(n, k))
+        sums[n] = gpu.mma(p, q, sums[n], { tf32 = plan.tf32 })
       end
     end
     if plan.one_step then
@@ -75,21 +87,21 @@ local function multiply(a, bs, cs, plan, i, j, first, last, row_step, finish)
     end
     return sums
   end
-  local sums = {}
-  if plan.run then
-    for n in ipairs(bs) do
-      sums[n] = 0
-    end
-    for k = first, last, plan.run do
-      for n, part in ipairs(sum(k, math.min(k + plan.run - 1, last))) do
+
+  local sums
+  if plan.dots then
+    local function by(row_step) return dot_products(plan, #bs, last, row_step, right) end
+    sums = fusion.row and fusion:row(a[1], plan.depth, by)
+      or by(function(step) return a[1]:load(step, plan.depth, { pad = 0 }) end)
+  elseif plan.run then
+    sums = each(#bs, function() return 0 end)
+    for step = first, last, plan.run do
+      for n, part in ipairs(sum(step, math.min(step + plan.run - 1, last))) do
         sums[n] = sums[n] + part
       end
     end
   else
     sums = sum(first, last)
-  end
-  for n = 1, plan.dots and #sums or 0 do
-    sums[n] = sums[n]:sum(2)
   end
   local function load_beside(x, repeats_down, repeats_across)
     local row, height, column, width = top, TM, left, TN
@@ -101,7 +113,7 @@ local function multiply(a, bs, cs, plan, i, j, first, last, row_step, finish)
     end
     return load(x, row, column, height, width)
   end
-  for n, tile in ipairs(finish and finish(sums, load_beside) or sums) do
+  for n, tile in ipairs(fusion.finish and fusion:finish(cs, sums, load_beside) or sums) do
     facing(cs[n]):store_at({ pair(top, left) }, gpu.broadcast(tile, { plan.rows, plan.columns }))
   end
 end
@@ -127,20 +139,17 @@ local plain = gpu.kernel(function(a, b, c, plan)
     batch, c = batch // #c, c[at]
   end
   local i, j = place(plan)
-  multiply(a, { b }, { c }, plan, i, j, first, last)
+  multiply(a, { b }, { c }, plan, i, j, first, last, {})
 end, { name = "matmul" })
 
 -- Without a `finish`, the tiles of each product follow those of the one before across the grid.
 local fused = gpu.kernel(function(a, bs, cs, plan, fusion)
   local i, j = place(plan)
   local steps = cdiv(a.shape[2], plan.depth)
-  local row_step = fusion.row and fusion:row(a[1], plan.depth)
-  if fusion.finish then
-    return multiply(a, bs, cs, plan, i, j, 1, steps, row_step, function(...) return fusion:finish(cs, ...) end)
-  end
+  if fusion.finish then return multiply(a, bs, cs, plan, i, j, 1, steps, fusion) end
   for n, b in ipairs(bs) do
     local across = cdiv(b.shape[2], plan.transposed and plan.rows or plan.columns)
-    if n == #bs or j <= across then return multiply(a, { b }, { cs[n] }, plan, i, j, 1, steps, row_step) end
+    if n == #bs or j <= across then return multiply(a, { b }, { cs[n] }, plan, i, j, 1, steps, fusion) end
     j = j - across
   end
 end, { name = "fused_matmul" })

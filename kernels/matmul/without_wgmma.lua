@@ -170,6 +170,6 @@ return function(product, device)
     transposed = transposed,
     warps = best[3],
     stages = can.tma and best[4] or nil,
-    overlap = can.tma and core.element_bytes[product.dtype] > 1, -- a tile of bytes that moved back might be misaligned
+    overlap = can.tma,
   }
 end

@@ -169,7 +169,7 @@ support.each_gpu("a fused product by a given plan", function()
     local a, bs = matrix(1, 96, "bf16"), { matrix(96, 40, "bf16", true), matrix(96, 9, "bf16", true) }
     local outs = { gpu.empty { 1, 40 }, gpu.empty { 1, 9 } }
     assert.equal(1, launches { a = a, bs = bs, outs = outs, norm = { eps = 1e-5 } })
-    local left = gpu.array(normalised(a:totable(), nil, 1e-5), "bf16"):totable()
+    local left = normalised(a:totable(), nil, 1e-5)
     for i, b in ipairs(bs) do
       assert_near(product(left, b), outs[i], 1e-3)
     end

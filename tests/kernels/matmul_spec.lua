@@ -56,6 +56,9 @@ support.each_device("gpu.matmul", function()
     { 80, 80, 144, "u8", "nn" },
     { 80, 80, 272, "f8e4m3", "nt" },
     { 1, 72, 520, "bf16", "nn" },
+    { 1, 75, 2600, "bf16", "nt" },
+    { 1, 20, 72, "f64", "nt" },
+    { 70, 88, 136, "i8", "nn" },
     { 3, 40, 300, "f32", "nt" },
     { 2, 8, 4200, "f16", "nt" },
   } do
@@ -149,6 +152,13 @@ support.each_gpu("gpu.matmul by a given plan", function()
       "nt",
       { rows = 64, columns = 16, transposed = true, split_k = 18 },
     },
+    ["a sum that a cluster splits"] = {
+      40,
+      136,
+      392,
+      "nn",
+      { rows = 64, columns = 48, transposed = true, cluster = { 2, 1 }, split = 3 },
+    },
     ["parts of K that are empty"] = { 24, 64, 320, "tn", { rows = 64, columns = 64, split_k = 4 } },
   } do
     it("is right with " .. title, function()
@@ -175,17 +185,35 @@ describe("the plans for wgmma", function()
   it("exist for any size, and keep their accumulators in registers", function()
     math.randomseed(14)
     local function side() return math.floor(2 ^ (math.random() * 17)) end
-    for _ = 1, 300 do
-      local f8, along_k = math.random(3) == 1, math.random(2) == 1
-      local wanted = { dtype = f8 and "f8e4m3" or "bf16", m = side(), n = side(), k = side(), batch = math.random(2) }
-      wanted.a_along_k, wanted.b_along_k, wanted.a_pitch, wanted.b_pitch =
-        f8 or math.random(2) == 1, f8 or along_k, 0, 16
-      wanted.spare_sums = (f8 and 1 or 0) + math.random(0, 1)
+    for _ = 1, 2000 do
+      local dtype, pitches = ({ "f8e4m3", "bf16", "bf16", "f32" })[math.random(4)], { 0, 0, 16, 96, 1, 6 }
+      local wanted = { dtype = dtype, m = side(), n = side(), k = side() - 1, batch = math.random(2) }
+      wanted.a_along_k, wanted.b_along_k = math.random(2) == 1, math.random(2) == 1
+      wanted.a_pitch, wanted.b_pitch = pitches[math.random(6)], pitches[math.random(6)]
+      wanted.spare_sums = (dtype == "f8e4m3" and 1 or 0) + math.random(0, 1)
       local plan = plan_for(wanted, math.random(132))
       assert.is_true(plan.rows * plan.columns * (1 + wanted.spare_sums) <= 256 * 192)
       assert.is_true(plan.split_k == 1 or wanted.batch == 1)
     end
   end)
+end)
+
+describe("a plan for wgmma", function()
+  local function plan(m, n, k, dtype, b_along_k)
+    local wanted = { dtype = dtype, m = m, n = n, k = k, batch = 1, spare_sums = 0, a_pitch = 0, b_pitch = 0 }
+    wanted.a_along_k, wanted.b_along_k = true, b_along_k
+    return require "gpu.kernels.matmul.wgmma"(wanted, 132)
+  end
+
+  it("splits a long sum with a small result, and no other", function()
+    assert.is_true(plan(64, 1024, 8192, "bf16", true).split > 1)
+    assert.is_nil(plan(4096, 4096, 8192, "bf16", true).split)
+  end)
+
+  it(
+    "puts on the left an operand that wgmma cannot transpose",
+    function() assert.is_true(plan(4096, 4096, 4096, "f32", false).transposed) end
+  )
 end)
 
 describe("the plans without wgmma", function()
