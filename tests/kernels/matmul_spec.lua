@@ -192,7 +192,8 @@ describe("the plans for wgmma", function()
       wanted.a_pitch, wanted.b_pitch = pitches[math.random(6)], pitches[math.random(6)]
       wanted.spare_sums = (dtype == "f8e4m3" and 1 or 0) + math.random(0, 1)
       local plan = plan_for(wanted, math.random(132))
-      assert.is_true(plan.rows * plan.columns * (1 + wanted.spare_sums) <= 256 * 192)
+      local in_halves = dtype == "f8e4m3" and wanted.spare_sums == 1 and wanted.a_along_k and wanted.b_along_k
+      assert.is_true(plan.rows * plan.columns * (in_halves and 1.5 or 1 + wanted.spare_sums) <= 256 * 192)
       assert.is_true(plan.split_k == 1 or wanted.batch == 1)
     end
   end)
