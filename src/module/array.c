@@ -60,11 +60,7 @@ static Array *push_userdata(lua_State *L, const Strided *view, const char *metat
 
 Array *array_push(lua_State *L, const Strided *view) { return push_userdata(L, view, ARRAY); }
 
-Array *array_push_unplaced(lua_State *L, const Strided *view) {
-  Array *array = push_userdata(L, view, &VIEW);
-  array->unplaced = true;
-  return array;
-}
+Array *array_push_unplaced(lua_State *L, const Strided *view) { return push_userdata(L, view, &VIEW); }
 
 void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift) {
   index = lua_absindex(L, index);
@@ -77,9 +73,8 @@ void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift)
 void array_push_view(lua_State *L, int index, const Strided *view) {
   const Array *base = lua_touserdata(L, index);
   Buffer **buffer = base->buffer; // before a finalizer can free the base, and point that into the base itself
-  bool unplaced = base->unplaced;
   Array *array = push_userdata(L, view, &VIEW);
-  array->buffer = buffer, array->is_tile = base->is_tile, array->unplaced = unplaced;
+  array->buffer = buffer, array->is_tile = base->is_tile;
   array_push_owner(L, index);
   lua_setiuservalue(L, -2, 1);
 }

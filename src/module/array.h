@@ -17,8 +17,7 @@ typedef struct Array {
   Strided view;
   Buffer **buffer; // the owner's `owned`, which is NULL once it has been freed; or this view's, once that has
   Buffer *owned;
-  bool is_tile;  // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
-  bool unplaced; // its address is provisional
+  bool is_tile; // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
   Pending pending;
 } Array;
 
@@ -30,14 +29,16 @@ static inline Device *array_device(const Array *array) {
   return *array->buffer ? (*array->buffer)->device : array_owner(array)->pending.device;
 }
 static inline Module *module_of_array(const Array *array) { return module_of_device(array_device(array)); }
+// No real memory is up here, so a pending array overlaps no other, and its address shows what it is.
+#define FIRST_PROVISIONAL_ADDRESS ((uintptr_t)1 << 62)
+static inline bool is_provisional(const char *address) { return (uintptr_t)address >= FIRST_PROVISIONAL_ADDRESS; }
 static inline char *shifted(const char *address, ptrdiff_t shift) {
   return (char *)((uintptr_t)address + (uintptr_t)shift); // NOLINT(performance-no-int-to-ptr)
 }
 // Gives a view that was made of a pending array its real address, if there is one by now.
 static inline const Array *array_place(const Array *array) {
-  if (!array->unplaced || !*array->buffer) return array;
-  Array *view = (Array *)array;
-  view->view.data = shifted(view->view.data, array_owner(array)->pending.shift), view->unplaced = false;
+  if (is_provisional(array->view.data) && *array->buffer)
+    ((Array *)array)->view.data = shifted(array->view.data, array_owner(array)->pending.shift);
   return array;
 }
 static inline const Array *array_of_view(const Strided *view) {

@@ -72,7 +72,8 @@ static bool add_words(Key *key, const int64_t *words, int count) {
 
 static bool add_array(Call *call, const Array *array) {
   const Strided *view = &array->view;
-  if (array->is_tile || !array_device(array)->is_host || call->given_count == MOST_GIVEN) return false;
+  if (array->is_tile || !*array->buffer || !array_device(array)->is_host || call->given_count == MOST_GIVEN)
+    return false;
   // Which earlier argument shares its memory, if any.
   int64_t twin = 0;
   while (twin < call->given_count && *call->given[twin]->buffer != *array->buffer) twin++;

@@ -282,6 +282,32 @@ support.each_device("a fused function", function(device)
     end)
   end)
 
+  it("is not upset by finalizers that use its arrays", function()
+    local finalized = 0
+    local function litter(x)
+      setmetatable({}, {
+        __gc = function()
+          finalized = finalized + 1
+          pcall(function() return gpu.fuse(gpu.abs)(x * 2 + x):totable() end) -- it may have ended by now
+          pcall(gpu.totable, x)
+        end,
+      })
+    end
+    local f = gpu.fuse(function(x)
+      for step = 1, 20 do
+        x = x + 1
+        litter(x)
+        if step % 10 == 0 then assert.equal(step, x[1]) end
+      end
+      return x
+    end)
+    collectgarbage "generational"
+    finally(function() collectgarbage "incremental" end)
+    while finalized < (device == "cpu" and 2000 or 20) do
+      assert.same({ 20, 20 }, f(gpu.zeros(2)):totable())
+    end
+  end)
+
   it("runs a very long record in parts", function()
     local got = gpu.fuse(function(x)
       local early = x * 3

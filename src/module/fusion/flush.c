@@ -220,8 +220,8 @@ static int run(lua_State *L) {
 static void place_operands(Record *record, const Call *call) {
   EACH_ARRAY(record, call, operand) {
     const Slot *slot = slot_of(record, operand);
-    if (!operand->unplaced || !slot->buffer) continue;
-    operand->view.data = shifted(operand->view.data, slot->shift), operand->unplaced = false;
+    if (slot->buffer && is_provisional(operand->view.data))
+      operand->view.data = shifted(operand->view.data, slot->shift);
   }
 }
 

@@ -46,7 +46,9 @@ void await_arrays(lua_State *L, Module *module, int count, const Array *const *a
     list_demands(L, module->record, count, arrays, written, demands);
     record_flush(L, module->record, true, demands, count);
   }
-  for (int i = 0; i < count; i++) array_place(arrays[i]);
+  // The record's weak hold on an array ends before the finalizers that can reach it are called.
+  for (int i = 0; i < count; i++)
+    if (!*array_place(arrays[i])->buffer) refuse_finalizer(L);
 }
 
 void record_settle(lua_State *L, Module *module) {

@@ -12,9 +12,6 @@ enum {
   ADDRESS_GRAIN = 256,
 };
 
-// No real memory is up here, so a pending array overlaps no other.
-static const uintptr_t FIRST_PROVISIONAL_ADDRESS = (uintptr_t)1 << 62;
-
 void *list_grown(lua_State *L, void *items, int *capacity, int needed, size_t item_bytes) {
   void *grown = realloc(items, 2 * (size_t)needed * item_bytes);
   if (!grown) fail(L, "not enough memory");
@@ -56,9 +53,14 @@ Array *push_pending(lua_State *L, Module *module, Device *device, const Strided 
   Array *array = array_push_unplaced(L, view);
   Record *record = module->record;
   array->pending = (Pending){device, record->serial, .slot = -1};
+  if (record->next_address > 2 * FIRST_PROVISIONAL_ADDRESS) record->next_address = FIRST_PROVISIONAL_ADDRESS;
   array->view.data = (char *)record->next_address; // NOLINT(performance-no-int-to-ptr)
   record->next_address += ((uintptr_t)(strided_size(view) * dtype_bytes(view->dtype)) | (ADDRESS_GRAIN - 1)) + 1;
   return array;
+}
+
+void refuse_finalizer(lua_State *L) {
+  fail(L, "a finalizer cannot use an array that gpu.fuse has yet to compute, nor free one that is in use");
 }
 
 Slot *find_slot(lua_State *L, Record *record, const Array *array) {
@@ -69,7 +71,7 @@ Slot *find_slot(lua_State *L, Record *record, const Array *array) {
   }
   const Pending *pending = &array_owner(array)->pending;
   if (!pending->device || pending->record != record->serial || pending->slot < 0 || record->is_running)
-    fail(L, "a finalizer cannot use an array that gpu.fuse has yet to compute, nor free one that is in use");
+    refuse_finalizer(L);
   return &record->slots.items[pending->slot];
 }
 
@@ -96,7 +98,7 @@ static void add_array(lua_State *L, Record *record, Operand *operand, const Arra
   Slot *slot = find_slot(L, record, array);
   if (!slot) fill_slot(record, slot = add_slot(record, array_owner(array)), buffer_hold(*array->buffer));
   operand->slot = (int)(slot - record->slots.items);
-  operand->view = array_place(array)->view, operand->unplaced = !slot->buffer;
+  operand->view = array_place(array)->view;
 }
 
 static void add_arguments(lua_State *L, Record *record, const Given *given, Operand *operands) {
@@ -160,7 +162,7 @@ static void add_result(lua_State *L, Record *record, int index, int chunk, Call 
   lua_pop(L, 1);
   Operand *operand = &record->operands.items[call->end++];
   operand->kind = OPERAND_ARRAY, operand->slot = record->slots.count, operand->written = true;
-  operand->view = array->view, operand->unplaced = true;
+  operand->view = array->view;
   add_slot(record, array);
 }
 

@@ -42,7 +42,6 @@ typedef struct Operand {
   OperandKind kind;
   int slot;
   bool written;
-  bool unplaced; // its view has a provisional address
   union {
     lua_Integer integer;
     lua_Number number;
@@ -132,6 +131,7 @@ static inline void push_table(lua_State *L, const char *table) { lua_rawgetp(L, 
 
 // ---- record.c
 
+_Noreturn void refuse_finalizer(lua_State *L);
 // The array's slot, or NULL if the record does not use its memory.
 Slot *find_slot(lua_State *L, Record *record, const Array *array);
 // The slot takes over a hold on the buffer.
