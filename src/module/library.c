@@ -80,15 +80,17 @@ void library_call_recorded(lua_State *L, const char *module, const char *field, 
 
 // Being C, this also keeps the user's line on the stack when the call is a tail call.
 static int call_library(lua_State *L) {
-  library_call(L, lua_tostring(L, lua_upvalueindex(1)), lua_tostring(L, lua_upvalueindex(2)), lua_gettop(L),
-               LUA_MULTRET);
+  const char *module = lua_tostring(L, lua_upvalueindex(1)), *field = lua_tostring(L, lua_upvalueindex(2));
+  (lua_toboolean(L, lua_upvalueindex(3)) ? library_call_recorded : library_call)(L, module, field, lua_gettop(L),
+                                                                                 LUA_MULTRET);
   return lua_gettop(L);
 }
 
-void library_push(lua_State *L, const char *module, const char *field) {
+void library_push(lua_State *L, const char *module, const char *field, bool recorded) {
   lua_pushstring(L, module);
   lua_pushstring(L, field);
-  lua_pushcclosure(L, call_library, 2);
+  lua_pushboolean(L, recorded);
+  lua_pushcclosure(L, call_library, 3);
 }
 
 void library_open(lua_State *L) {

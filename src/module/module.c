@@ -113,7 +113,7 @@ static void add_operations(lua_State *L, OperationKind kind) {
     if (operation->kind != kind) continue;
     if (lua_getfield(L, -1, operation->name) == LUA_TNIL) {
       lua_pop(L, 1);
-      library_push(L, "gpu.operations", operation->name);
+      library_push(L, "gpu.operations", operation->name, operation->is_composed);
     }
     if (operation->is_recorded) make_recordable(L, operation);
     lua_pushvalue(L, -1);
@@ -153,7 +153,7 @@ static void push_gpu(lua_State *L) {
   streams_open(L);
   cuda_open(L);
   for (int i = 0; i < COUNT_OF(in_lua); i++) {
-    library_push(L, in_lua[i][0], in_lua[i][1]);
+    library_push(L, in_lua[i][0], in_lua[i][1], false);
     lua_setfield(L, -2, in_lua[i][1]);
   }
   add_operations(L, OPERATION_FUNCTION);

@@ -132,8 +132,8 @@ void library_require(lua_State *L, const char *name);
 void library_call(lua_State *L, const char *module, const char *field, int arguments, int results);
 // Likewise, but they are recorded as the script's own are.
 void library_call_recorded(lua_State *L, const char *module, const char *field, int arguments, int results);
-// Pushes a function that does so, and loads the module when it is first called.
-void library_push(lua_State *L, const char *module, const char *field);
+// Pushes a function that does the one or the other, and loads the module when it is first called.
+void library_push(lua_State *L, const char *module, const char *field, bool recorded);
 
 // ---- kernel.c
 

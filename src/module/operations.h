@@ -12,6 +12,7 @@ typedef struct Operation {
   OperationKind kind;
   bool in_kernels;
   bool is_recorded;      // inside a fused function
+  bool is_composed;      // it is not, but the operations that it calls are
   bool takes_any_number; // with floats, no number's value changes its result's dtype or how it is fused
 } Operation;
 

@@ -50,7 +50,7 @@ local function dispatcher(name, row)
       on_numbers = on_numbers or require("gpu.operations.numbers").meaning(name, row)
       return on_numbers(...)
     end
-    operation = operation or core.with_recipes(on_arrays(name, row))
+    operation = operation or (row.fusion == "composed" and gpu.fuse or core.with_recipes)(on_arrays(name, row))
     if kind == "tile" then return as_tiles(name, operation, ...) end
     return operation(...)
   end

@@ -19,7 +19,8 @@ local gpu = require "gpu"
 --- elementwise is the C function of that name in src/module.
 ---@field host (string|false)?
 --- The rule in gpu/fusion/rules.lua by which gpu.fuse plans it; "call" if it is recorded but runs by itself. An
---- elementwise operation needs none. Any other with none runs at once.
+--- elementwise operation needs none. Any other with none runs at once. "composed" says that its host function is
+--- written in other operations: it always runs fused, and joins what is round it.
 ---@field fusion string?
 ---@field method false? if its first argument is no array
 
