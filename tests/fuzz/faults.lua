@@ -2,7 +2,7 @@
 --   lua5.4 tests/fuzz/faults.lua [NUMBER...]
 -- It takes some minutes, and is no part of `make test`.
 local COPY, MOST_BATCHES = "build/faults", 60
-local BATCHES = { tiles = 10, edges = 50, numbers = 1000 }
+local BATCHES = { tiles = 10, edges = 50, numbers = 1000, fusion = 100, ["gpu fusion"] = 20 }
 
 -- What is wrong, and where: a file under src, its text, and the replacement. Then the kind of program that
 -- should find it, if not tiles.
@@ -147,6 +147,10 @@ local faults = {
   },
 }
 
+for _, fault in ipairs(dofile "tests/fuzz/fusion/faults.lua") do
+  faults[#faults + 1] = fault
+end
+
 local function run(format, ...) return os.execute(("(%s) >/dev/null 2>&1"):format(format:format(...))) end
 
 local function write(path, text) assert(io.open(path, "w")):write(text):close() end
@@ -154,11 +158,13 @@ local function write(path, text) assert(io.open(path, "w")):write(text):close() 
 -- The kernels that it took, or nil.
 local function hunt(kind)
   local fuzz = "cd %s && GPUTILE_VERIFY=1 %s lua5.4 tests/fuzz/run.lua %s %d %d 2>&1"
-  local device, batch = kind == "tiles" and "tests/standin/run" or "GPUTILE_DEVICE=cpu", BATCHES[kind]
+  local device = (kind == "tiles" or kind == "gpu fusion") and "tests/standin/run" or "GPUTILE_DEVICE=cpu"
+  local batch = BATCHES[kind]
   for first = 1, MOST_BATCHES * batch, batch do
-    local pipe <close> = assert(io.popen(fuzz:format(COPY, device, kind, first, batch)))
+    local pipe <close> = assert(io.popen(fuzz:format(COPY, device, kind:match "%a+$", first, batch)))
     local said = pipe:read "a"
-    local seed, how = said:match(kind == "tiles" and "(%d+)%.lua: ([^\n]*)" or "seed (%d+): ([^\n]*)")
+    local in_file = kind == "tiles" or kind:find "fusion"
+    local seed, how = said:match(in_file and "(%d+)%.lua: ([^\n]*)" or "seed (%d+): ([^\n]*)")
     if seed then return seed, how end
     assert(said:find " 0 failed", said)
   end

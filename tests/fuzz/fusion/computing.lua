@@ -115,7 +115,7 @@ end)
 -- A record whose structure depends on an argument.
 way(4, function(w)
   local x = w:value()
-  local y, test = w:partner(x), ("%s > 1"):format(w:number_argument())
+  local y, test = w:partner(x), w:switch()
   local format = w:pick {
     "$ and X + Y or X - Y",
     "$ and X - Y or Y - X",
@@ -123,6 +123,7 @@ way(4, function(w)
     "X:sum($ and 1 or -1)",
     "X:slice(1, $ and 2 or 1, $ and -1 or -2) + X:slice(1, 2)",
     "X:flip($ and 1 or -1) + X",
+    "X:astype 'i8' * ($ and 1 << 30 or 3)",
     "X ^ ($ and 2 or 1)",
     "X:astype($ and 'f32' or 'f64')",
   }

@@ -123,6 +123,12 @@ function Draft:number_argument()
   return self:pick(self.numbers)
 end
 
+-- A test of an argument. A program that has one is called both ways, with all else the same.
+function Draft:switch()
+  self.switch_name = self.switch_name or self:add_parameter("n", { number = self:random(0, 1), is_switch = true })
+  return self.switch_name .. " > 0"
+end
+
 function Draft:number()
   if self:chance(45) then return self:number_argument() end
   local literal = self:small_number()

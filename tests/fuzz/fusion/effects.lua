@@ -36,7 +36,7 @@ way(3, function(w)
 end)
 
 -- An update from the array's own elements, in the same places or in others.
-way(6, function(w)
+local function update(w)
   local x = target(w)
   local to, from = x, x
   if x.ndim > 0 and w:chance(60) then
@@ -60,7 +60,11 @@ way(6, function(w)
     from = w:exact("%s %s %s", from, w:pick "+ - *", w:chance(40) and w:number() or source(w, to))
   end
   return w:exact("%s:copy(%s)", to, from)
-end)
+end
+way(6, update)
+
+-- The ways on which a program may dwell.
+ways.updates = { { 20, update } }
 
 way(3, function(w)
   local x = target(w)
@@ -84,8 +88,8 @@ end)
 -- Many small updates, which are independent unless they read the row before.
 way(2, function(w)
   local x = target(w, function(x) return x.ndim > 1 and x.shape[1] <= w.budget.trips end)
-  local update = w:pick { "x[i] + i %% 3", "x[i] * 2 - x[1]", "x[i]:max(1)", "x[math.max(i - 1, 1)] - x[i]:sign()" }
-  return w:exact("(function(x) for i = 1, #x do x[i]:copy(" .. update .. ") end return x end)(%s)", x)
+  local row = w:pick { "x[i] + i %% 3", "x[i] * 2 - x[1]", "x[i]:max(1)", "x[math.max(i - 1, 1)] - x[i]:sign()" }
+  return w:exact("(function(x) for i = 1, #x do x[i]:copy(" .. row .. ") end return x end)(%s)", x)
 end)
 
 -- With `out=`, which may be an operand too.

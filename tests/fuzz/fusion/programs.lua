@@ -15,13 +15,13 @@ local BUDGETS = {
 }
 
 local function choose_sides(w)
-  w.topic = w:chance(45) and computing.topics[w:pick "views views axes axes library"]
+  w.topic = w:chance(50) and (computing.topics[w:pick "views views axes axes library updates"] or effects.updates)
   w.most_elements = 20000
   w.sides = { w:random(2, 6), w:random(2, 9), w:pick { 3, 4, 8, 16, 17 } }
   if w:chance(w.budget.large) then
     w.most_elements, w.sides = 5000000, w:pick { { 1031, 1100, 1024 }, { 300007, 4 }, { 70001, 16, 17 } }
-  elseif w:chance(w.budget.long) then -- axes that a reduction takes a loop or several blocks for
-    w.topic, w.most_elements = computing.topics.axes, 8 * w.budget.longest
+  elseif w:chance(w.budget.long) then -- axes that take a loop, or several blocks
+    w.topic, w.most_elements = w:chance(65) and computing.topics.axes or effects.updates, 8 * w.budget.longest
     w.sides = w:chance(70) and { w.budget.longest + w:random(0, 9), w:random(2, 6) } or { 300, w:random(200, 280), 7 }
     w.first_shape = Writer.map(w:shuffled(w:random(2)), function(k) return w.sides[k] end)
   elseif w:chance(35) then
@@ -57,8 +57,9 @@ local function results(w)
     local _, mentions = body:gsub("%f[%w]" .. value.name .. "%f[%W]", "")
     local unused = mentions == 1 and not value.name:find "^[ab]"
     if i == #w.values or w:chance(unused and 80 or 10) then
-      local sometimes = w.numbers[1] and w:chance(10) and w.numbers[1] .. " > 1 and %s"
-      names[#names + 1] = (sometimes or w:chance(10) and "{ %s }" or "%s"):format(value)
+      names[#names + 1] = (w:chance(10) and "{ %s }" or "%s"):format(value)
+    elseif value.name:find "^[vr]" and w:chance(5) then
+      names[#names + 1] = ("%s and %s"):format(w:switch(), value)
     end
   end
   return table.concat(names, ", ")
@@ -125,14 +126,28 @@ changes[6] = function(w, arguments, one) -- the same memory, in the same places 
 end
 changes[7] = changes[6]
 
-local function changed(w, arguments)
-  arguments = Writer.map(arguments, function(argument)
+local function copied(arguments)
+  return Writer.map(arguments, function(argument)
     local copy = {}
     for key, value in pairs(argument) do
       copy[key] = value
     end
     return copy
   end)
+end
+
+local function switched(arguments)
+  arguments = copied(arguments)
+  for _, argument in ipairs(arguments) do
+    if argument.is_switch then
+      argument.number = 1 - argument.number
+      return arguments
+    end
+  end
+end
+
+local function changed(w, arguments)
+  arguments = copied(arguments)
   for _ = 1, #arguments > 0 and w:random(2) or 0 do
     w:pick(changes)(w, arguments, w:pick(arguments))
   end
@@ -163,7 +178,9 @@ return function(seed, device)
     local w = Draft.new(seed * 64 + attempt, budget)
     local definition, arguments = write_function(w)
     local texts = { call_text(w, definition, arguments) }
-    for _ = 2, w:random(budget.calls) do
+    local other_way = switched(arguments)
+    texts[2] = other_way and call_text(w, definition, other_way)
+    for _ = #texts + 1, w:random(budget.calls) do
       local others = changed(w, arguments)
       texts[#texts + 1] = others and call_text(w, definition, others)
     end

@@ -1,0 +1,36 @@
+-- Faults in the recorder and the planner, for ../faults.lua to plant. The kind "fusion" runs on the CPU.
+local FLUSH, PLANNER = "module/fusion/flush.c", "../lua/gpu/fusion/"
+
+-- stylua: ignore
+return {
+  { "a plan is reused for other strides", FLUSH,
+    "add_bytes(record, view->strides, (size_t)view->rank * sizeof *view->strides);", "", "fusion" },
+  { "a plan is reused when other results are wanted", FLUSH,
+    " | (!slot->buffer && slot->wanted_at == record->flush)", "", "fusion" },
+  { "a pending array is computed after a kernel has changed its operand", FLUSH,
+    "if (goes_stale) want(choice, slot);", "(void)goes_stale;", "fusion" },
+  { "a read does not wait for a recorded write", "module/fusion/fuse.c",
+    " || slot->last_writer >= record->flushed", "", "fusion" },
+  { "a result's dtype is remembered whatever the Lua integer", "module/fusion/lessons.c",
+    "&& !all_floats", "&& !all_floats && false", "fusion" },
+  { "a read is delayed past a write", PLANNER .. "planner.lua",
+    "if not can_read_at(node, group) then return nil, OVERWRITTEN end", "", "fusion" },
+  { "a write is delayed past a read", PLANNER .. "planner.lua",
+    "if is_loaded and use.step.time <= group.time and", "if false and", "fusion" },
+  { "a kernel stores over what it is yet to load", PLANNER .. "finishing.lua",
+    "if clashes then", "if false then", "fusion" },
+  { "regions that share one element are taken to be apart", PLANNER .. "regions.lua",
+    "a_high < b_low or b_high < a_low", "a_high <= b_low or b_high <= a_low", "fusion" },
+  { "a split axis keeps its stride", PLANNER .. "group.lua",
+    "strides[axis], strides[axis] * extent", "strides[axis], strides[axis]", "fusion" },
+  { "padding takes part in a fused reduction", PLANNER .. "helpers.lua",
+    "last - (index - 1) * side, side)", "last + 1 - (index - 1) * side, side)", "fusion" },
+  { "a long reduction's parts leave out its end", PLANNER .. "source.lua",
+    "gpu.cdiv(steps, parts)", "steps // parts", "fusion" },
+  { "a copy to 16 bits does not round", PLANNER .. "expressions.lua",
+    "node.is_held and text", '(node.is_held or op == "copy" and dtype:find "f16") and text', "fusion" },
+  { "a product is moved past a write to its operand", PLANNER .. "epilogues.lua",
+    "if read[target.buffer] then return false end", "", "fusion" },
+  { "a launch is shared with the one that makes its operand", PLANNER .. "batches.lua",
+    "if batch.written[x.buffer] then return false end", "", "gpu fusion" },
+}
