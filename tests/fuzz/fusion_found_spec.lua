@@ -45,6 +45,14 @@ end
 call(f, input("i32", { 3 }, 0), input("f32", { 3 }, 9))
 ]]
 
+programs["floats scattered among integers, which stop the function there"] = [[
+local function f(a1, a2)
+  a1:scatter(gpu.arange(3), a2)
+  note(1)
+end
+call(f, input("i32", { 3 }, 0), input("f32", { 3 }, 9))
+]]
+
 support.each_device("fused, as unfused,", function(device)
   for title, source in pairs(programs) do
     it(title, function() assert.is_nil(judge(source, device)) end)

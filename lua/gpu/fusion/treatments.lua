@@ -86,6 +86,8 @@ function JUDGES.gather(_, _, x, indices, options)
 end
 
 function JUDGES.scatter(_, _, target, indices, values, options)
+  local has_floats = math.type(values) == "float" or is_array(values) and is_float(values.dtype)
+  if has_floats and not is_float(target.dtype) then return AT_ONCE end -- as for an `out`
   if options or not is_array(values) or may_not_fit(values.dtype, target.dtype) then return OPAQUE end
   if target.size == 0 or values.size == 0 then return OPAQUE end
   for _, index in ipairs(type(indices) == "table" and indices or { indices }) do

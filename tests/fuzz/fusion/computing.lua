@@ -360,6 +360,7 @@ way(7, function(w)
   end
   local result = x and product(w, x)
   if not result then return end
+  if w:chance(20) then w:exact("%s:fill(1)", x) end -- which the product must not be moved past
   if w:chance(30) then -- a sibling
     local y = w:argument(x.dtype, { last_side(x), w:chance(60) and last_side(result) or w:random(40) })
     local sibling = w:exact("gpu.matmul(%s, %s)", x, y)
