@@ -69,9 +69,9 @@ way(4, function(w) return w:exact("%s:astype %q", w:value(), w:dtype()) end)
 -- A conversion or a store must round, even if the value never leaves a register.
 way(1, function(w)
   local odd = w:exact("%s + 2051", w:exact("%s:astype 'f32'", w:exact_value()))
-  local format = w:pick { "%s:astype %q", "(function(x) return gpu.zeros(x.shape, %s):copy(x) end)(%s)" }
+  local format = w:pick { "%s:astype %q", "(function(x) return gpu.zeros(x.shape, D):copy(x) end)(%s)" }
   local dtype = w:pick "f16 bf16"
-  local rounded = format:find "^%%" and w:exact(format, odd, dtype) or w:exact(format, ("%q"):format(dtype), odd)
+  local rounded = w:exact(format:gsub("D", ("%q"):format(dtype)), odd, dtype)
   return w:exact("%s - 2048", w:exact("%s:astype 'f32'", rounded))
 end)
 
