@@ -89,7 +89,7 @@ end
 local function cpu_tile(sizes)
   if math.max(sizes.width, sizes.value_width) > 512 then return { rows = 16, keys = 16 } end
   local rows = sizes.queries * sizes.sharing
-  local keys = sizes.keys <= 512 and 64 or 256 -- the last tile's padding is copied, which counts if rows are few
+  local keys = sizes.keys <= 128 and 128 or 256 -- with few rows, each step's start counts
   if rows <= 12 then return { rows = rows <= 2 and 2 or rows <= 4 and 4 or 12, keys = keys } end
   return { rows = rows <= 24 and 24 or sizes.queries <= 48 and 48 or 96, keys = 128 }
 end

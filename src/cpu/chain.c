@@ -63,6 +63,7 @@ static void run_calls(const Chain *c, Thread *thread, const Strips *ports, int r
 
 // Of the first so many rows, from column `first` to `end`.
 static void run_pieces(const Chain *c, Thread *thread, Strips *ports, int rows, int first, int end) {
+  if (first >= end) return;
   int width = LESSER(end - first, c->piece), height = c->piece / width, count = 0;
   struct Moving {
     Strips *port;

@@ -143,9 +143,27 @@ static void multiply(const MmaPlan *x, const Thread *thread, Targets to, Matrix 
 }
 
 static bool is_finite(const MmaPlan *x, const char *first, int count, ptrdiff_t step) {
+  if (!dtype_is_float(x->dtype)) return true;
+  // One more than an exponent of all ones carries into the sign.
+  typedef U64 Words __attribute__((vector_size(2 * sizeof(U64))));
+  bool single = x->dtype == DTYPE_F32;
+  const U64 exponents = single ? 0x7f8000007f800000 : 0x7ff0000000000000, ones = exponents & ~(exponents << 1);
+  Words carries = {0}, words;
+  for (int each = single ? 4 : 2; step == x->bytes && count >= each; count -= each, first += sizeof words) {
+    memcpy(&words, first, sizeof words);
+    carries |= (words & exponents) + ones;
+  }
+  bool finite = !((carries[0] | carries[1]) & (exponents + ones));
+  for (; count; count--, first += step)
+    finite &= single ? isfinite(*(const F32 *)first) : isfinite(*(const F64 *)first);
+  return finite;
+}
+
+// Whether all of it is, from that column on.
+static bool is_finite_from(const MmaPlan *x, Matrix a, int column) {
   bool finite = true;
-  for (int i = 0; i < count && dtype_is_float(x->dtype); i++, first += step)
-    finite &= x->dtype == DTYPE_F32 ? isfinite(*(const F32 *)first) : isfinite(*(const F64 *)first);
+  for (int i = 0; i < a.rows && finite; i++)
+    finite = is_finite(x, a.first + i * a.down + column * a.across, a.columns - column, a.across);
   return finite;
 }
 
@@ -169,6 +187,7 @@ static bool run_mma(const Step *step, Thread *thread) {
   const MmaPlan *x = step->plan;
   Rows out = {thread->frame + step->out, (ptrdiff_t)x->n * x->bytes}, acc = {thread->frame + step->in[2], x->acc_pitch};
   Matrix a = matrix_of(&x->a, thread), b = matrix_of(&x->b, thread);
+  if (a.columns > b.rows && b.columns >= x->loops->lanes && is_finite_from(x, a, b.rows)) a.columns = b.rows;
   if (a.columns != b.rows) {
     if (a.columns < x->k) a = part_of(with_padding(&x->a, thread), 0, 0, a.rows, x->k);
     if (b.rows < x->k) b = part_of(with_padding(&x->b, thread), 0, 0, x->k, b.columns);

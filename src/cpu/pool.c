@@ -23,6 +23,7 @@ typedef enum MemberState { IDLE, OFFERED, WORKING, CLOSING } MemberState;
 
 typedef struct Member {
   _Alignas(CACHE_LINE) _Atomic MemberState state;
+  atomic_bool sleeps;
   PoolJob *job;
   CpuPool *pool;
   pthread_t thread;
@@ -75,9 +76,11 @@ static void *work(void *context) {
   for (MemberState state = IDLE; state != CLOSING;) {
     if (!spin_while(self, IDLE)) {
       pthread_mutex_lock(&pool->lock);
+      self->sleeps = true;
       pool->awake--;
       if (self->state == IDLE) pthread_cond_wait(&pool->offered, &pool->lock);
       pool->awake++;
+      self->sleeps = false;
       pthread_mutex_unlock(&pool->lock);
     }
     state = OFFERED;
@@ -110,6 +113,7 @@ static void start_workers(CpuPool *pool, int members) {
   for (; pool->started < members; pool->started++) {
     Member *member = &pool->members[pool->started];
     member->pool = pool;
+    member->sleeps = false;
     if (pthread_create(&member->thread, NULL, work, member)) break;
     pool->awake++;
   }
@@ -126,6 +130,12 @@ static bool is_worth_sharing(CpuPool *pool, int64_t cost) {
   pool->unshared = cost + (now - pool->last_alone < SPIN_SECONDS ? pool->unshared : 0);
   pool->last_alone = now;
   return pool->unshared >= 4 * WAKE_COST;
+}
+
+static bool any_sleeps(const CpuPool *pool, int members) {
+  for (int i = 1; i < members; i++)
+    if (pool->members[i].sleeps) return true;
+  return false;
 }
 
 void pool_share(PoolJob *job, int64_t cost) {
@@ -145,7 +155,7 @@ void pool_share(PoolJob *job, int64_t cost) {
   }
   adopt(pool);
   // Having read this late, a worker that is about to sleep sees its offer.
-  if (atomic_fetch_add(&pool->awake, 0) < pool->started - 1) wake(pool, &pool->offered);
+  if (atomic_fetch_add(&pool->awake, 0) < pool->started - 1 && any_sleeps(pool, members)) wake(pool, &pool->offered);
   if (pool->started < members) start_workers(pool, members);
 }
 

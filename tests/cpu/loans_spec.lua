@@ -82,6 +82,25 @@ describe("a tile that the CPU has not copied", function()
     end
   end)
 
+  it("leaves out the padding along k only where the other operand is finite", function()
+    local kernel = gpu.kernel(
+      function(a, b, c)
+        c:store({ 1, 1 }, gpu.matmul(a:load({ 1, 1 }, { 2, 16 }), b:load({ 1, 1 }, { 16, 32 }, { pad = 0 })))
+      end
+    )
+    for _, dtype in ipairs { "f32", "f64" } do
+      for column = 6, 16 do
+        local a, b, c = gpu.ones({ 2, 16 }, dtype), gpu.ones({ 5, 32 }, dtype), gpu.empty({ 2, 32 }, dtype)
+        a[1][column], a[2][column] = 3e38, column % 2 == 0 and -math.huge or 0 / 0
+        kernel:launch(1, a, b, c)
+        assert.is_true(c[1]:eq(5):all() and c[2]:isnan():all())
+        a[2][column] = 1
+        kernel:launch(1, a, b, c)
+        assert.is_true(c:eq(5):all())
+      end
+    end
+  end)
+
   it("multiplies its padding by an infinity", function()
     local kernel = gpu.kernel(function(a, b, c)
       local function load(x) return x:load({ 1, 1 }, { 4, 4 }, { pad = 0 }) end

@@ -106,7 +106,7 @@ local function launch_aligned(name, f, edges, count, size, last, ...)
   if size == 0 then return end
   local on_cpu = count > 0 and cpu_tiles.pay(size, (...))
   if on_cpu and last == 1 then
-    local line = cpu_tiles.line(name == "copy")
+    local line = cpu_tiles.line(name == "copy" or size >= cpu_tiles.LARGE)
     return kernel:launch((size - 1) // line[1] + 1, f, edges, count, line, 0, ...)
   end
   if last == 1 then return kernel:launch((size - 1) // LINE + 1, f, edges, count, LINE_SHAPE, 0, ...) end

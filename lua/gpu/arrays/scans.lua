@@ -128,8 +128,8 @@ local function scan_folded(outs, xs, how)
   for _, dtype in ipairs(how.dtypes) do
     words = words + words_in(dtype)
   end
-  local area = (inner == 1 and length >= LONG_LINE and 2 * AREA or AREA) >> math.min(words // 2, 2) -- to stay in registers
-  local warps = WARPS
+  local area, warps = inner == 1 and length >= LONG_LINE and 2 * AREA or AREA, WARPS
+  area = area >> math.min(words // 2, 2) -- so that it stays in registers
   -- Where no block waits for another, many warps with few elements each hide the shuffles best.
   if inner == 1 and length <= area and groups.pays(xs[1].size, xs[1]) then
     area, warps = math.max(area // 4, groups.covering(length, area)), words > 1 and 2 * WARPS or WARPS

@@ -122,7 +122,7 @@ return function(name, f, edges, count, ...)
     end
   end
   local extents, blocks = values[1].shape, 1
-  local area = tiles.line(name == "copy" or #orders > 1)[1]
+  local area = tiles.line(name == "copy" or #orders > 1 or values[1].size >= tiles.LARGE)[1]
   local shape = choose_box(orders, extents, math.max(tiles.AREA, math.min(area, values[1].size // LEAST_BLOCKS)))
   for axis, side in ipairs(shape) do
     blocks = blocks * gpu.cdiv(extents[axis], side)

@@ -3,11 +3,11 @@
 local core = require "gpu.core"
 local gpu = require "gpu"
 local lines = require "gpu.arrays.lines"
+local operands = require "gpu.arrays.operands"
 local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local BLOCKS, LEAST_STEPS, MOST_STEPS = 64, 8, 64
-local LARGE = 1 << 22 -- from here on, a tile that is read where it lies can be long and leave blocks enough
 
 -- For argmin and argmax: the best of each row, which is NaN if any is, and where it first stands.
 local function first_best(choose, tile, before)
@@ -62,24 +62,30 @@ local function free_all(arrays)
 end
 
 -- Reducing a tile is cheap only along its rows, and for one array. Otherwise most of the work is left to the steps.
----@return integer[] shape, integer[] grid
+---@return integer[] shape, integer[] grid, boolean? is_whole
 local function tiles_for(outer, length, inner, by_rows, in_place)
   if by_rows then return tiles.of_lines(outer, length, inner, tiles.line(in_place)[1]) end
   local area, across = tiles.AREA, tiles.side(inner, tiles.widest_for(outer * inner))
+  -- With little work, a second launch counts: each core then gets its share of the lines from end to end.
+  local share = cdiv(inner, cdiv(operands.devices.cpu.multiprocessors, outer))
+  local is_whole = outer * length * inner < tiles.LARGE and outer < BLOCKS // 4 and share >= 64 and share <= 512
+  if is_whole then across = cdiv(share, 32) * 32 end
   local along = tiles.power_within(math.min(area // across, math.max(length // LEAST_STEPS, 1)))
   local down = tiles.rest(outer, area, along * across)
-  return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }
+  return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }, is_whole
 end
 
 -- From arrays of the shape {outer, length, inner} into those of {outer, 1, inner}.
 local function reduce_lines(outs, xs, how, lift, divisor)
   local outer, length, inner = table.unpack(xs[1].shape)
   local by_rows = inner == 1 and (#how.dtypes == 1 or lift ~= nil and how.choose ~= nil)
-  local in_place = xs[1].dtype == how.dtypes[1] and xs[1].strides[2] == 1 and not lift and xs[1].size >= LARGE
-  local shape, grid = tiles_for(outer, length, inner, by_rows, in_place)
+  local in_place = xs[1].dtype == how.dtypes[1] and xs[1].strides[2] == 1 and not lift and xs[1].size >= tiles.LARGE
+  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place)
   local blocks = grid[1] * grid[3]
-  local steps =
-    math.min(math.max(2 * blocks >= BLOCKS and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS), MOST_STEPS)
+  local steps = math.min(
+    math.max((is_whole or 2 * blocks >= BLOCKS) and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS),
+    MOST_STEPS
+  )
   steps = cdiv(grid[2], cdiv(grid[2], steps)) -- so that the parts are even
   grid[2] = cdiv(grid[2], steps)
   if grid[2] == 1 then return kernel_for(shape):launch(grid, outs, xs, how, shape, by_rows, steps, lift, divisor) end

@@ -6,6 +6,7 @@ local tiles = {}
 local cdiv = gpu.cdiv
 
 tiles.AREA = 4096 -- a few such tiles fit in a core's first cache
+tiles.LARGE = 1 << 22 -- from here on, work that needs no room in the cache has blocks enough with long tiles
 
 local LEAST_SIZE = 1 << 15 -- below this, fewer variants are worth more
 local LONGEST_EXACT, STRIP = 64, 32
@@ -64,12 +65,12 @@ function tiles.kernels(f, name)
   end
 end
 
-local LINE, COPIED_LINE = { tiles.AREA }, { 4 * tiles.AREA }
+local LINE, LONG_LINE = { tiles.AREA }, { 4 * tiles.AREA }
 
--- The shape for elementwise work along one axis. A copy may need no room in the cache.
----@param copies boolean
+-- The shape for work along one axis.
+---@param is_long boolean
 ---@return integer[]
-function tiles.line(copies) return copies and COPIED_LINE or LINE end
+function tiles.line(is_long) return is_long and LONG_LINE or LINE end
 
 -- For an array of the shape {outer, length, inner} that lies in that order.
 ---@param outer integer
