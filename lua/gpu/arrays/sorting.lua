@@ -58,14 +58,6 @@ local function holding_of(x, axis, side, warps)
   return { threads = LANES * warps, vector = math.min(vector, side // (LANES * warps)) }
 end
 
--- The elements for each thread. Few tiles are sorted sooner by more threads each.
----@param tiles integer
----@param side integer
----@return integer
-local function held_for(tiles, side)
-  return tiles < FEW_TILES and HELD // 4 or tiles < (side < TILE and 8 or 2) * FEW_TILES and HELD // 2 or HELD
-end
-
 -- With `kept`, the first so many of each tile are packed together.
 local sort_tiles = gpu.kernel(function(to, from, shape, holding, descending, kept)
   local index = { gpu.bid(1), gpu.bid(2), gpu.bid(3) }
@@ -90,7 +82,9 @@ local function sort_within_tiles(to, from, side, descending, kept)
   local across = x.shape[3] > 1 and 3 or 1
   shape[across] = across == 1 and side >= 8 * LANES and x.device ~= "cpu" and 1 or math.max(TILE // 4 // side, 1)
   local grid = lines.grid(x, shape)
-  local held = held_for(grid[1] * grid[2] * grid[3], side)
+  -- Few lines are sorted sooner by more threads each.
+  local tiles = grid[1] * grid[2] * grid[3]
+  local held = tiles < FEW_TILES and HELD // 4 or side < TILE and tiles < 8 * FEW_TILES and HELD // 2 or HELD
   grid.warps = shape[across] > 1 and 4 or math.max(side // (LANES * held), 1)
   local holding = shape[across] == 1 and holding_of(x, 2, side, grid.warps) or nil
   sort_tiles:launch(grid, to, from, shape, holding, descending, kept)
@@ -153,9 +147,7 @@ local function sort_across_tiles(to, from, descending, longest)
   local x = from.values
   local outer, length, inner = table.unpack(x.shape)
   local tiles, passes = gpu.cdiv(length, TILE), core.element_bytes[x.dtype]
-  local grid, shape =
-    { tiles, outer, inner, warps = TILE // (LANES * held_for(tiles * outer * inner, TILE)) },
-    { outer, inner, DIGITS, tiles }
+  local grid, shape = { tiles, outer, inner, warps = TILE // (LANES * HELD) }, { outer, inner, DIGITS, tiles }
   local counts <close> = gpu.zeros({ passes, table.unpack(shape) }, { dtype = index_dtype(longest), device = x.device })
   local wholes, spares = {}, {} -- the passes between the first and the last go to and fro; lines start on whole vectors
   for k = 1, math.min(passes - 1, 2) do
