@@ -215,7 +215,8 @@ INLINE F64 sticky_F64(I64 x) {
 // Stores an entry's result for element j of the operands at x, y and z. A selection has its condition at z.
 #define APPLY_ELEMENT(From, To, expression, out, x, y, z, j) \
   do { \
-    __attribute__((unused)) From a = ((const From *)(x))[j], b = ((const From *)(y))[j], c = ((const From *)(z))[j]; \
+    typedef From Third __attribute__((aligned(1))); /* a condition may be anywhere */ \
+    __attribute__((unused)) From a = ((const From *)(x))[j], b = ((const From *)(y))[j], c = ((const Third *)(z))[j]; \
     __attribute__((unused)) BOOL chosen = ((const BOOL *)(z))[j]; \
     ((To *)(out))[j] = (To)(expression); \
   } while (0)

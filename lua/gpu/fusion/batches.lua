@@ -23,7 +23,7 @@ local function new_kernel(members)
     if k < #members and job >= rest[after] - first then
       return from(k + 1, table.unpack(rest, after, select("#", ...)))
     end
-    local ids, left = { 1, 1, 1 }, math.max(job, 0)
+    local ids, left = { 1, 1, 1 }, bounded(job + 1) - 1
     for axis in gpu.unroll(1, member.rank - 1) do
       ids[axis], left = left % bounded(rest[axis]) + 1, left // bounded(rest[axis])
     end

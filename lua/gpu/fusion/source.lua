@@ -12,6 +12,7 @@ local cast, concat, REDUCTIONS = expressions.cast, table.concat, expressions.RED
 local set_of = lists.set_of
 
 local ALIGNMENT = 8 -- elements: a kernel is told if a stretch starts on a multiple of so many
+local NARROW = 1 << 29 -- it is told that positions are below this, if they are, and then tests them in 32 bits
 
 -- Where statements go: the kernel's body, or a loop's.
 ---@class fusion.Scope
@@ -85,13 +86,18 @@ function Source:shape(moves)
   return list_of(self.tiles.order, function(axis) return moves[axis] and self.tiles.sides[axis] or 1 end)
 end
 
-function Source:extent(axis) return self:bind(self.group.extents[axis], "extent" .. axis) end
+function Source:narrow(number, key, most)
+  local name = self:bind(number, key)
+  return number < most and ("math.max(math.min(%s, %d), 0)"):format(name, most) or name
+end
+
+function Source:extent(axis) return self:narrow(self.group.extents[axis], "extent" .. axis, NARROW) end
 
 function Source:start(stretch)
   local start = self.group.starts[stretch]
   if start == 0 then return "0" end
-  if start % ALIGNMENT ~= 0 then return self:bind(start, "start" .. stretch) end
-  return ("%s * %d"):format(self:bind(start // ALIGNMENT, "start" .. stretch), ALIGNMENT)
+  if start % ALIGNMENT ~= 0 then return self:narrow(start, "start" .. stretch, NARROW) end
+  return ("%s * %d"):format(self:narrow(start // ALIGNMENT, "start" .. stretch, NARROW // ALIGNMENT), ALIGNMENT)
 end
 
 function Source:along(axis, helper, last)
@@ -321,7 +327,8 @@ end
 function WRITERS.cat(self, value)
   local text, dtype = nil, value.buffer.dtype
   for k = #value.axes, 1, -1 do
-    local piece, next_stretch = cast(self:value(value.operands[k]), dtype), value.axes[k + 1]
+    local piece, next_stretch = self:value(value.operands[k]), value.axes[k + 1]
+    if value.operands[k].buffer.dtype ~= dtype then piece = cast(piece, dtype) end
     local is_own = text and self:along(self.group.parents[next_stretch], "up_to", self:start(next_stretch))
     text = text and ("gpu.where(%s, %s, %s)"):format(is_own, piece, text) or piece
   end
@@ -377,10 +384,15 @@ end
 function Source:count_through(lines, axes, counter)
   local total, left = 1, "(" .. counter .. " - 1)"
   for k = #axes, 1, -1 do
-    local count = gpu.cdiv(self.group.extents[axes[k]], self.tiles.sides[axes[k]])
-    local bounded = k > 1 and self:bounded(count, "tiles" .. axes[k])
-    lines[#lines + 1] = ("local %s = %s + 1"):format(self:index(axes[k]), bounded and left .. " % " .. bounded or left)
-    total, left = total * count, bounded and ("(%s // %s)"):format(left, bounded) or left
+    local axis = axes[k]
+    local side, extent = self.tiles.sides[axis], self.group.extents[axis]
+    local count, index = gpu.cdiv(extent, side), left
+    if k > 1 then
+      local bounded = self:bounded(count, "tiles" .. axis)
+      index, left = ("%s %% %s"):format(left, bounded), ("(%s // %s)"):format(left, bounded)
+    end
+    if extent < NARROW then index = ("math.min(%s, %d)"):format(index, NARROW // side) end
+    lines[#lines + 1], total = ("local %s = %s + 1"):format(self:index(axis), index), total * count
   end
   return total
 end
@@ -426,8 +438,9 @@ end
 ---@return string[] lines, table grid
 function Source:write_grid()
   local lines, axes = {}, {}
-  for _, axis in ipairs(self.tiles.order) do
-    if not self.group.reduced[axis] then
+  for k, axis in ipairs(self.tiles.order) do
+    local is_spanned = k > 1 and k == #self.tiles.order and self.group.extents[axis] <= self.tiles.sides[axis]
+    if not (self.group.reduced[axis] or is_spanned) then
       axes[#axes + 1] = axis
     elseif not self.tiles.looped[axis] then
       lines[#lines + 1] = ("local %s = 1"):format(self:index(axis))

@@ -13,7 +13,8 @@ local COSTLY_WORK, LOAD_WORK = 8, 4
 local CHEAP = 16 -- a stencil's operand that takes more is expected to be stored
 
 -- A 16-bit float that only one of these reads need not be rounded first.
-local SMOOTH = set_of "__add __sub __mul __div __unm __pow fma abs sqrt rsqrt exp exp2 log tanh erf sigmoid softplus"
+local SMOOTH = set_of "__add __sub __mul __div __pow fma sqrt rsqrt exp exp2 log tanh erf sigmoid softplus"
+local EXACT = set_of "__unm abs" -- and rounding would not change the results of these
 local REPEATABLE = set_of "map take cat"
 
 ---@param family table
@@ -109,11 +110,9 @@ return function(buffers, nodes)
   for _, node in ipairs(nodes) do
     local buffer = node.targets[1].buffer
     node.family = root_of(buffer)
+    local is_exact = EXACT[node.op] and node.inputs[1].buffer.dtype == buffer.dtype
     node.is_held = node.kind == "map"
-      and not buffer.must_be_stored
-      and #buffer.writes == 1
-      and buffer.reader_count == 1
-      and buffer.is_read_smoothly
+      and (is_exact or not buffer.must_be_stored and #buffer.writes == 1 and buffer.reader_count == 1 and buffer.is_read_smoothly)
       and buffer.dtype:find "f16" ~= nil
   end
 end

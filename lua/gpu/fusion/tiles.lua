@@ -246,7 +246,9 @@ local function block_for(group, chosen, held, run, work)
   for axis in pairs(chosen.looped) do
     looped = looped * group.extents[axis]
   end
-  if next(chosen.looped) then return looped >= LONG_LOOP and 4 * THREADS or THREADS, each end
+  if next(chosen.looped) then
+    return THREADS * (looped >= LONG_LOOP and 4 or looped >= LONG_LOOP // 4 and 2 or 1), each
+  end
   -- The fewer threads share a row, the fewer shuffles it takes; but a few rows need all the threads that they can get.
   if held >= 256 and run == 1 and work <= LIGHT and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
   return THREADS, #group.reductions > 0 and chosen.work < MUCH_WORK and min(each, 8) or each
@@ -324,9 +326,7 @@ local function for_repeating(group, chosen, limits, looped, units)
   chosen.looped, chosen.repeats = set_of(looped), true
   local held = hold_whole(group, chosen)
   local lead, each = leading_axis(group, chosen, limits, looped, units), 16
-  -- Along a loop, one warp to a tile needs no barrier at the end.
-  local threads = chosen.looped[lead] and LANES or THREADS
-  local left = (limits == ON_GPU and each * threads or limits.area) // held
+  local left = (limits == ON_GPU and each * THREADS or limits.area) // held
   lists.remove(chosen.order, lead)
   table.insert(chosen.order, lead)
   -- The first axes go to a thread's registers, where what does not vary along a short one is computed only once.
@@ -339,7 +339,7 @@ local function for_repeating(group, chosen, limits, looped, units)
   for _, axis in ipairs(chosen.order) do
     if not sides[axis] then
       local is_short = not group.reduced[axis] and extents[axis] <= SHORT
-      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, threads))
+      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, THREADS))
         or is_short and extents[axis]
         or 1
       left, grid[#grid + 1] =
