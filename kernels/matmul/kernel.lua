@@ -12,7 +12,7 @@ local PART_TILE = 512 -- a vector for each thread of four warps
 ---@field sums string the accumulator's dtype
 ---@field tf32 boolean
 ---@field a_along_k boolean
----@field vector integer elements that make whole vectors, in the operands and in any likely result
+---@field of_bytes boolean the operands' elements are single bytes
 ---@field steps integer? in each part of a split-K that a second launch ends
 ---@field run integer? the accumulator starts anew after this many steps, and those sums are added up
 
@@ -29,6 +29,10 @@ local function first_of(index, side, extent, unit)
   return (unit and math.min(before, cdiv(math.max(extent - side, 0), unit) * unit) or before) + 1
 end
 
+-- The elements that make whole vectors, in the operands and in any likely result. As a field of the plan, the number
+-- would be known only at run time, and prove no alignment.
+local function vector_of(plan) return plan.of_bytes and 16 or 8 end
+
 local function each(count, f)
   local list = {}
   for n = 1, count do
@@ -40,8 +44,8 @@ end
 -- One row times `count` tiles of columns that lie along K. Each thread adds up its own vectors, and they meet once, at
 -- the end. A second tile that `row_step` gives is added up too.
 local function dot_products(plan, count, steps, row_step, right)
-  local lanes = plan.depth // plan.vector
-  local function by_lane(terms) return terms:reshape({ #terms, lanes, plan.vector }):sum(3, { keep = false }) end
+  local lanes = plan.depth // vector_of(plan)
+  local function by_lane(terms) return terms:reshape({ #terms, lanes, vector_of(plan) }):sum(3, { keep = false }) end
   local sums = each(count, function() return gpu.zeros({ plan.rows, lanes }, plan.sums) end)
   local beside = gpu.zeros({ 1, lanes }, plan.sums)
   for step = 1, steps do
@@ -62,8 +66,8 @@ local function multiply(a, bs, cs, plan, i, j, first, last, fusion)
   end
   local function facing(x) return plan.transposed and x:transpose() or x end
   local TM, TN = pair(plan.rows, plan.columns)
-  local top = first_of(i, TM, #a, plan.overlap and (plan.a_along_k and 1 or plan.vector))
-  local left = first_of(j, TN, bs[1].shape[2], plan.overlap and plan.vector)
+  local top = first_of(i, TM, #a, plan.overlap and (plan.a_along_k and 1 or vector_of(plan)))
+  local left = first_of(j, TN, bs[1].shape[2], plan.overlap and vector_of(plan))
   local function load(x, row, column, height, width)
     return facing(x):load_at({ pair(row, column) }, { pair(height, width) })
   end

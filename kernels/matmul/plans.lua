@@ -181,7 +181,7 @@ function plans.launch_for(product, id, in_parts)
   local summing = plans.summings[product.dtype]
   local plan = plans.choose(product, operands.devices[id]) --[[@as gpu.MatmulLaunch]]
   plan.sums, plan.tf32, plan.a_along_k = summing.sums, product.tf32, product.a_along_k
-  plan.vector = VECTOR // math.min(core.element_bytes[product.dtype], 2)
+  plan.of_bytes = core.element_bytes[product.dtype] == 1
   plan.steps = in_parts and plan.split_k > 1 and cdiv(cdiv(product.k, plan.depth), plan.split_k) or nil
   if (plan.steps and plan.steps * plan.depth or product.k) > summing.longest then
     -- Runs of about the root of a long sum's length keep both levels of it short.

@@ -179,6 +179,32 @@ support.each_gpu("gpu.matmul by a given plan", function()
   end)
 end)
 
+describe("gpu.matmul's kernel", function()
+  local plans = require "gpu.kernels.matmul.plans"
+  local methods = debug.getmetatable(gpu.kernel(function() end)).__index
+  local choose, launch = plans.choose, methods.launch
+  after_each(function()
+    plans.choose, methods.launch = choose, launch
+  end)
+
+  for _, case in ipairs { { "bf16", false }, { "bf16", true }, { "i8", true } } do
+    it(("moves %s by TMA in tiles that overlap%s"):format(case[1], case[2] and ", transposed" or ""), function()
+      local dtype, transposed, paths = case[1], case[2], {}
+      plans.choose = function()
+        return { rows = 128, columns = 128, depth = 128, split_k = 1, overlap = true, transposed = transposed }
+      end
+      methods.launch = function(kernel, _, ...)
+        for _, remark in ipairs(kernel:compile("sm_90a", ...).remarks) do
+          paths[#paths + 1] = remark.path
+        end
+      end
+      local on_cpu, m = { dtype = dtype, device = "cpu" }, transposed and 301 or 302
+      gpu.matmul(gpu.empty({ m, 272 }, on_cpu), gpu.empty({ 272, 400 }, on_cpu))
+      assert.same({ "tma", "tma", "wgmma", "tma" }, paths)
+    end)
+  end
+end)
+
 describe("the plans for wgmma", function()
   local plan_for = require "gpu.kernels.matmul.wgmma"
 
