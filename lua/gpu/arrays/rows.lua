@@ -94,12 +94,16 @@ end
 
 local function is_doubted(how, summary, eps) return how.doubts and how.doubts(eps, table.unpack(summary)):any() end
 
-local function whole_rows(how, on_cpu, out, x, shape, ...)
+-- A CPU says whether the tile's rows are `exact`, since it would work out a mask anew for each.
+local function whole_rows(how, exact, out, x, shape, ...)
   local index = { gpu.bid(1), 1 }
   local tile = lines.load(x, index, shape, working_dtype(x), how.pad)
   local inside = x:inside(index, shape)
-  -- A CPU would work that out anew for each row.
-  if on_cpu then inside = gpu.arange(0, shape[2] - 1, 1, "i32"):lt(gpu.astype(x.shape[2], "i32")):unsqueeze(1) end
+  if exact then
+    inside = gpu.full({ 1, 1 }, true)
+  elseif exact == false then
+    inside = gpu.arange(0, shape[2] - 1, 1, "i32"):lt(gpu.astype(x.shape[2], "i32")):unsqueeze(1)
+  end
   local summary = { how.summarize(tile, inside, gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
   out:store(index, finish(how, tile, 1, summary, ...))
   if not is_doubted(how, summary, ...) then return end
@@ -199,7 +203,7 @@ local function launch(how, kernels, out, x, ...)
   if cpu_tiles.pay(x.size, x) and width <= WIDEST_ON_CPU then
     local side = cpu_tiles.side(width, WIDEST_ON_CPU)
     local shape = { cpu_tiles.rest(count, cpu_tiles.AREA, side), side }
-    return kernels.on_cpu(shape):launch(gpu.cdiv(count, shape[1]), out, x, shape, ...)
+    return kernels.on_cpu(shape):launch(gpu.cdiv(count, shape[1]), side == width, out, x, shape, ...)
   end
   local limits = x.dtype == "f64" and F64 or USUAL
   if width <= limits.widest then
@@ -209,7 +213,7 @@ local function launch(how, kernels, out, x, ...)
     end
     local shape = { math.max(limits.area // side, 1), side }
     local grid = { gpu.cdiv(count, shape[1]), warps = math.min(shape[1] * side // limits.elements_a_warp, MOST_WARPS) }
-    return kernels.whole:launch(grid, false, out, x, shape, ...)
+    return kernels.whole:launch(grid, nil, out, x, shape, ...)
   end
   local span = width + (width % ALIGNMENT > 0 and ALIGNMENT or 0)
   local steps = gpu.cdiv(span, SHORT_STRETCH.length)
@@ -238,7 +242,7 @@ function rows.define(how)
     -- As an upvalue `how` has constant numbers; an argument's would be read at run time.
     kernels[key] = gpu.kernel(function(...) return f(how, ...) end, { name = name })
   end
-  kernels.on_cpu = cpu_tiles.kernels(function(...) return whole_rows(how, true, ...) end, name)
+  kernels.on_cpu = cpu_tiles.kernels(function(...) return whole_rows(how, ...) end, name)
   return function(x, options, eps, weight, bias)
     local axis_like = options ---@type any
     if type(axis_like) == "number" or type(axis_like) == "table" and (axis_like.axis or axis_like.dim) then
