@@ -237,7 +237,46 @@
 ---@field memory integer # In bytes.
 ---@field multiprocessors integer # Or the CPU's threads.
 
+---@alias gpu.Norming { ord: (number|string)?, keep: boolean?, out: gpu.Array? }
+---@alias gpu.Tracing { offset: integer?, dtype: gpu.Dtype?, keep: boolean?, out: gpu.Array? }
+---@alias gpu.Decomposing { full_matrices: boolean?, out: gpu.Array[]? }
+---@alias gpu.Cutoff { rtol: (number|gpu.Array)?, out: gpu.Array? }
+
+---@class gpu.Linalg The last two axes of an array are a matrix, and any before them a batch.
+---@field solve fun(a: gpu.Array, b: gpu.Array, options?: gpu.Out): gpu.Array # The x for which a x = b.
+---@field lstsq fun(a: gpu.Array, b: gpu.Array, options?: gpu.Cutoff): gpu.Array # The x that brings a x nearest to b.
+---@field inv fun(a: gpu.Array, options?: gpu.Out): gpu.Array # The inverse. A singular matrix is an error.
+---@field pinv fun(a: gpu.Array, options?: gpu.Cutoff): gpu.Array # The pseudo-inverse.
+---@field det fun(a: gpu.Array, options?: gpu.Reducing): gpu.Value # The determinant.
+--- The determinant's sign, and the logarithm of its magnitude.
+---@field slogdet fun(a: gpu.Array, options?: gpu.Reducing): gpu.Value, gpu.Value
+--- The count of singular values above rtol times the greatest.
+---@field matrix_rank fun(a: gpu.Array, options?: { rtol: gpu.Value, keep: boolean?, out: gpu.Array? }): gpu.Value
+---@field matrix_power fun(a: gpu.Array, n: integer, options?: gpu.Out): gpu.Array # a to an integer power.
+--- The triangular factor of a positive definite matrix.
+---@field cholesky fun(a: gpu.Array, options?: { upper: boolean?, out: gpu.Array? }): gpu.Array
+--- An orthonormal q and an upper triangular r, whose product is a.
+---@field qr fun(a: gpu.Array, options?: { mode: ("reduced"|"complete")?, out: gpu.Array[]? }): gpu.Array, gpu.Array
+--- The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns.
+---@field eigh fun(a: gpu.Array, options?: gpu.Out): gpu.Array, gpu.Array
+---@field eigvalsh fun(a: gpu.Array, options?: gpu.Out): gpu.Array # The rising eigenvalues of a symmetric matrix.
+--- u, the falling singular values, and vt.
+---@field svd fun(a: gpu.Array, options?: gpu.Decomposing): gpu.Array, gpu.Array, gpu.Array
+---@field svdvals fun(a: gpu.Array, options?: gpu.Out): gpu.Array # The falling singular values.
+--- The norm of order `ord`, 2 by default, along an axis, a list of them, or all.
+---@field vector_norm fun(x: gpu.Array, axis?: integer|table, options?: gpu.Norming): gpu.Value
+--- The norm of order "fro", the default, "nuc", or plus or minus 1, 2 or math.huge.
+---@field matrix_norm fun(a: gpu.Array, options?: gpu.Norming): gpu.Value
+---@field diagonal fun(a: gpu.Array, options?: { offset: integer?, out: gpu.Array? }): gpu.Array # A copy of a diagonal.
+--- The sum of a diagonal.
+---@field trace fun(a: gpu.Array, options?: gpu.Tracing): gpu.Value
+---@field outer fun(x: gpu.Array, y: gpu.Array, options?: gpu.Out): gpu.Array # The outer product of two vectors.
+--- The cross product along an axis, by default the last.
+---@field cross fun(x: gpu.Array, y: gpu.Array, axis?: integer|gpu.Out, options?: gpu.Out): gpu.Array
+---@field matmul fun(a: gpu.Value, b: gpu.Value, options?: table): gpu.Value # The same as gpu.matmul.
+
 ---@class gpu: gpu.Operations
+---@field linalg gpu.Linalg # Linear algebra: systems, factorisations and norms.
 ---@field array fun(nested: table|number|boolean, dtype?: gpu.Placement): gpu.Array # An array of these elements.
 ---@field empty gpu.Make # An array of unset elements.
 ---@field zeros gpu.Make # An array of 0, or in a kernel a tile.

@@ -16,7 +16,7 @@ Installs the module `gpu` and the interpreter `gputile`.]],
 }
 supported_platforms = { "linux" }
 dependencies = { "lua >= 5.4, < 5.5" }
--- Only their headers: the libraries are opened on first use.
+-- Only their headers: the libraries are opened on first use. So is OpenBLAS, for gpu.linalg, which needs no header.
 external_dependencies = { LIBZIP = { header = "zip.h" }, LIBCSV = { header = "csv.h" } }
 build = {
   type = "make",

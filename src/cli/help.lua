@@ -6,6 +6,7 @@ local gpu = require "gpu"
 local PREFIXES = {
   ["gpu"] = "gpu.",
   ["gpu.Operations"] = "gpu.",
+  ["gpu.Linalg"] = "gpu.linalg.",
   ["gpu.Array"] = "a.",
   ["gpu.Kernel"] = "k:",
   ["gpu.Stream"] = "s:",
@@ -65,6 +66,9 @@ return function(topic)
     if entry.prefix == "gpu." then
       names[#names + 1] = entry.name
       fits = fits or topic ~= nil and rawequal(gpu[entry.name], topic)
+    end
+    if entry.prefix == "gpu.linalg." then
+      fits = fits or rawequal(gpu.linalg, topic) or rawequal(gpu.linalg[entry.name], topic)
     end
     if fits then found[#found + 1] = entry.text end
   end

@@ -23,6 +23,14 @@ static const char *const in_lua[][2] = {
     {"gpu.fusion", "fuse"},
 };
 
+// The functions of `gpu.linalg`, from the module of that name.
+static const char *const in_linalg[] = {
+    "cholesky",    "cross", "det",  "diagonal", "eigh",    "eigvalsh", "inv", "lstsq",   "matrix_norm", "matrix_power",
+    "matrix_rank", "outer", "pinv", "qr",       "slogdet", "solve",    "svd", "svdvals", "trace",       "vector_norm",
+};
+// And those that it shares with `gpu`.
+static const char *const also_in_linalg[] = {"matmul"};
+
 // Functions of `gpu` that must see all the work of the function that they are given, and no other.
 static const char *const unrecorded[] = {"capture", "time", "profile"};
 
@@ -30,6 +38,7 @@ static const char *const unrecorded[] = {"capture", "time", "profile"};
 static const luaL_Reg in_c[] = {
     {"gpu.core", open_core},
     {"gpu.codecs", open_codecs},
+    {"gpu.lapack", open_lapack},
     {NULL, NULL},
 };
 
@@ -125,6 +134,19 @@ static void add_operations(lua_State *L, OperationKind kind) {
   }
 }
 
+static void add_linalg(lua_State *L) {
+  lua_createtable(L, 0, COUNT_OF(in_linalg) + COUNT_OF(also_in_linalg));
+  for (int i = 0; i < COUNT_OF(in_linalg); i++) {
+    library_push(L, "gpu.linalg", in_linalg[i], true);
+    lua_setfield(L, -2, in_linalg[i]);
+  }
+  for (int i = 0; i < COUNT_OF(also_in_linalg); i++) {
+    lua_getfield(L, -2, also_in_linalg[i]);
+    lua_setfield(L, -2, also_in_linalg[i]);
+  }
+  lua_setfield(L, -2, "linalg");
+}
+
 static void push_gpu(lua_State *L) {
   open_runtime(L);
   precede_exit(L);
@@ -157,6 +179,7 @@ static void push_gpu(lua_State *L) {
     lua_setfield(L, -2, in_lua[i][1]);
   }
   add_operations(L, OPERATION_FUNCTION);
+  add_linalg(L);
   for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);

@@ -27,8 +27,9 @@ Module *module_even_closed(lua_State *L);
 static inline Module *module_of_device(const Device *device) { return device->runtime->context; }
 // Pushes the table `gpu.core`, which the module's own Lua may use and scripts may not.
 int open_core(lua_State *L);
-// Likewise `gpu.codecs`.
+// Likewise `gpu.codecs` and `gpu.lapack`.
 int open_codecs(lua_State *L);
+int open_lapack(lua_State *L);
 
 // ---- errors.c: each error starts with the line of the innermost call that the user wrote.
 

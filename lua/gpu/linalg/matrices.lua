@@ -1,0 +1,137 @@
+-- What the functions of gpu.linalg share: an array as a batch of matrices in its last two axes.
+local core = require "gpu.core"
+local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
+
+local matrices = {}
+local fail = operands.fail
+
+---@param name string
+---@param x any
+---@param what string?
+---@return gpu.Array
+function matrices.real(name, x, what)
+  if operands.array(name, x, what).dtype:find "^c" then fail(name, "the dtype must be real, not %s", x.dtype) end
+  return x
+end
+
+---@param name string
+---@param a any
+---@return integer[] batch, integer rows, integer columns
+function matrices.split(name, a)
+  local shape = matrices.real(name, a).shape
+  if #shape < 2 then fail(name, "a matrix needs two axes, and the shape is %s", shape) end
+  return { table.unpack(shape, 1, #shape - 2) }, shape[#shape - 1], shape[#shape]
+end
+
+---@param name string
+---@param a any
+---@return integer[] batch, integer side
+function matrices.square(name, a)
+  local batch, rows, columns = matrices.split(name, a)
+  if rows ~= columns then fail(name, "the matrix must be square, and the shape is %s", a.shape) end
+  return batch, rows
+end
+
+-- The shape of the batch's axes and then these.
+---@param batch integer[]
+---@param ... integer
+---@return integer[]
+function matrices.shape(batch, ...)
+  local last = { ... }
+  return table.move(last, 1, #last, #batch + 1, { table.unpack(batch) })
+end
+
+---@param batch integer[]
+---@return integer
+function matrices.count(batch)
+  local count = 1
+  for _, extent in ipairs(batch) do
+    count = count * extent
+  end
+  return count
+end
+
+-- Of results that are computed in floats.
+---@param a gpu.Array
+---@param b gpu.Array?
+---@return string
+function matrices.dtype(a, b) return (a.dtype == "f64" or b and b.dtype == "f64") and "f64" or "f32" end
+
+---@param n integer
+---@param like gpu.Array gives the device
+---@return gpu.Array of bool
+function matrices.identity(n, like)
+  local places = gpu.arange(n, { device = like.device })
+  return places:unsqueeze(2):eq(places)
+end
+
+-- The right side of a system, as matrices.
+---@param name string
+---@param a gpu.Array
+---@param b any
+---@return gpu.Array b
+---@return integer[] batch the broadcast of both
+---@return boolean was_vector
+function matrices.right_side(name, a, b)
+  local batch, rows = matrices.split(name, a)
+  local shape = matrices.real(name, b, "the right side").shape
+  if a.device ~= b.device then
+    fail(name, 'one array is on %s and another on %s: move one with a:to("%s")', a.device, b.device, a.device)
+  end
+  if shape[math.max(#shape - 1, 1)] ~= rows then
+    local advice = #shape > 1 and shape[#shape] == rows and ": for a batch of vectors, write b:unsqueeze(-1)" or ""
+    fail(name, "the right side must have %d rows to suit %s, and its shape is %s%s", rows, a.shape, shape, advice)
+  end
+  local common, rank = {}, math.max(#batch, #shape - 2)
+  for axis = 1, rank do
+    local left, right = batch[axis - rank + #batch] or 1, shape[axis - rank + #shape - 2] or 1
+    if left ~= right and left ~= 1 and right ~= 1 then
+      fail(name, "cannot broadcast the batches of %s and %s", a.shape, shape)
+    end
+    common[axis] = left == 1 and right or left
+  end
+  return #shape == 1 and b:unsqueeze(2) or b, common, #shape == 1
+end
+
+-- One value for each matrix, as the user gets it. As for a reduction, one matrix gives a Lua number.
+---@param values gpu.Array of the batch's shape
+---@param options { keep: boolean?, out: any }
+---@return gpu.Array|number
+function matrices.per_matrix(values, options)
+  if options.keep then return values:unsqueeze(-1):unsqueeze(-1) end
+  if values.ndim > 0 or options.keep == false or options.out ~= nil then return values end
+  return values:totable() --[[@as number]]
+end
+
+---@param batch integer[]
+---@param place integer in row-major order
+---@return string
+local function in_words(batch, place)
+  if #batch == 0 then return "the matrix" end
+  local indices, rest = {}, place - 1
+  for axis = #batch, 1, -1 do
+    indices[axis], rest = rest % batch[axis] + 1, rest // batch[axis]
+  end
+  return ("matrix %s of the batch"):format(#batch == 1 and place or operands.show_shape(indices))
+end
+
+local refuse_in_graph = gpu.kernel(function(any, first, name, problem)
+  if any[1] then error(name .. ": matrix " .. first[1] .. " of the batch " .. problem) end
+end, { name = "linalg_check" })
+
+-- Raises an error about the first matrix that has failed, if one has. A capture cannot wait, so there a kernel does.
+---@param name string
+---@param failed gpu.Array a bool for each matrix, on one axis
+---@param batch integer[]
+---@param problem string as in "is singular"
+function matrices.refuse(name, failed, batch, problem)
+  if #failed == 0 then return end
+  if core.capturing() then
+    refuse_in_graph:launch(1, failed:any(1), failed:astype("u8"):argmax(1), name, problem)
+  elseif #failed == 1 and failed[1] or #failed > 1 and failed:any() then
+    fail(name, "%s %s", in_words(batch, failed:astype("u8"):argmax()), problem)
+  end
+end
+
+return matrices

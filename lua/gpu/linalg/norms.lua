@@ -1,0 +1,110 @@
+-- Norms of vectors and matrices. None overflows or vanishes unless its result does.
+local core = require "gpu.core"
+local gpu = require "gpu"
+local matrices = require "gpu.linalg.matrices"
+local operands = require "gpu.arrays.operands"
+
+local norms = {}
+
+local SCALE, TOO_SMALL = 2.0 ^ 600, 2.0 ^ -800
+
+-- The squares of an f32 fit an f64. For f64 this is Blue's method: one pass makes three sums, of which one is in range.
+---@param x gpu.Array
+---@param axes integer[]
+---@return gpu.Array
+local function euclidean(x, axes)
+  local function squares(y) return (y * y):sum(axes) end
+  if x.dtype ~= "f64" then return squares(x:astype "f64"):sqrt() end
+  local plain, large, small = squares(x), squares(x * (1 / SCALE)), squares(x * SCALE)
+  local norm = gpu.where(plain:lt(TOO_SMALL), small:sqrt() * (1 / SCALE), plain:sqrt())
+  return gpu.where(plain:isinf(), large:sqrt() * SCALE, norm)
+end
+
+-- The greatest of values that are not negative, or the least, even of none.
+---@param x gpu.Array
+---@param axes integer|integer[]
+---@param greatest boolean
+---@return gpu.Array
+local function extreme(x, axes, greatest)
+  if x.size == 0 then return x:sum(axes) + (greatest and 0 or math.huge) end
+  return greatest and x:max(axes) or x:min(axes)
+end
+
+-- The axes stay, with extent 1.
+---@param x gpu.Array
+---@param axes integer[]
+---@param ord number
+---@return gpu.Array
+local function norm_along(x, axes, ord)
+  if ord == 2 then return euclidean(x, axes) end
+  if ord == 0 then return x:ne(0):sum(axes) end
+  local magnitudes = x:astype(matrices.dtype(x)):abs()
+  if ord == 1 then return magnitudes:sum(axes) end
+  local scale = extreme(magnitudes, axes, ord > 0)
+  if math.abs(ord) == math.huge then return scale end
+  scale = gpu.where(scale:gt(0) & ~scale:isinf(), scale, 1)
+  return ((magnitudes / scale) ^ ord):sum(axes):astype "f64" ^ (1 / ord) * scale
+end
+
+---@param x gpu.Array
+---@param axis any
+---@return integer[] in rising order, and none negative
+local function axes_of(x, axis)
+  local axes, named = {}, {}
+  for _, given in ipairs(type(axis) == "table" and axis or { axis }) do
+    local whole = operands.integer("vector_norm", given, "an axis")
+    local place = whole < 0 and whole + x.ndim + 1 or whole
+    if place < 1 or place > x.ndim then
+      operands.fail("vector_norm", "the shape %s has no axis %d; axes count from 1", x.shape, whole)
+    end
+    if named[place] then operands.fail("vector_norm", "axis %d is named twice", place) end
+    named[place] = true
+  end
+  for place = 1, x.ndim do
+    if axis == nil or named[place] then axes[#axes + 1] = place end
+  end
+  return axes
+end
+
+---@param x gpu.Array
+---@param axis integer|integer[]|nil
+---@param options { ord: number?, keep: boolean?, out: any }
+---@return gpu.Array|number
+function norms.vector_norm(x, axis, options)
+  local axes, ord = axes_of(matrices.real("vector_norm", x), axis), options.ord == nil and 2 or options.ord
+  if type(ord) ~= "number" or ord ~= ord then
+    operands.fail("vector_norm", "ord must be a number, such as 1, 2 or math.huge, not %s", core.show(ord))
+  end
+  ---@cast ord number
+  local norm = x.ndim == 0 and norm_along(x:unsqueeze(1), { 1 }, ord):squeeze(1) or norm_along(x, axes, ord)
+  norm = norm:astype(matrices.dtype(x))
+  if options.keep or axis ~= nil and options.keep == nil then return norm end
+  for k = #axes, 1, -1 do
+    norm = norm:squeeze(axes[k])
+  end
+  return (axis ~= nil or options.out ~= nil) and norm or norm:totable() --[[@as gpu.Array|number]]
+end
+
+---@param a gpu.Array
+---@param ord any
+---@return gpu.Array whose last two axes have extent 1
+local function matrix_norm(a, ord)
+  if ord == nil or ord == "fro" then return euclidean(a, { -2, -1 }) end
+  if ord == 1 or ord == -1 then return extreme(norm_along(a, { -2 }, 1), -1, ord > 0) end
+  if ord == math.huge or ord == -math.huge then return extreme(norm_along(a, { -1 }, 1), -2, ord > 0) end
+  if ord ~= "nuc" and ord ~= 2 and ord ~= -2 then
+    operands.fail("matrix_norm", 'ord must be "fro", "nuc", or plus or minus 1, 2 or math.huge, not %s', core.show(ord))
+  end
+  local values = require("gpu.linalg.host").svd("matrix_norm", a, nil, "f64"):unsqueeze(-1)
+  return ord == "nuc" and values:sum(-2) or extreme(values, -2, ord > 0)
+end
+
+---@param a gpu.Array
+---@param options table
+---@return gpu.Array|number
+function norms.matrix_norm(a, options)
+  matrices.split("matrix_norm", a)
+  return matrices.per_matrix(matrix_norm(a, options.ord):astype(matrices.dtype(a)):squeeze(-1):squeeze(-1), options)
+end
+
+return norms

@@ -1,0 +1,290 @@
+// `gpu.lapack`: LAPACK's factorisations, from OpenBLAS, for lua/gpu/linalg/host.lua.
+//
+// Each function takes a bool array with an element for each matrix, which it sets where that matrix fails, and then
+// *stacks*: f64 arrays on the CPU of shape {count, columns, rows}, so that each matrix is column-major. The first stack
+// is the input, and is overwritten. The caller has checked that the sizes fit LAPACK's integers.
+//
+// LAPACK prints when it dislikes an argument, and NaN can become such an argument on the way. So it never sees an empty
+// matrix, nor one that is not finite.
+#include <dlfcn.h>
+#include <float.h>
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "module/fusion/fusion.h"
+
+// ---- OpenBLAS
+
+// Fortran takes everything by address, and then the length of each string.
+typedef struct Lapack {
+  void (*getrf)(const int *m, const int *n, double *a, const int *lda, int *swaps, int *info);
+  void (*getrs)(const char *trans, const int *n, const int *columns, const double *a, const int *lda, const int *swaps,
+                double *b, const int *ldb, int *info, size_t);
+  void (*potrf)(const char *uplo, const int *n, double *a, const int *lda, int *info, size_t);
+  void (*geqrf)(const int *m, const int *n, double *a, const int *lda, double *tau, double *work, const int *lwork,
+                int *info);
+  void (*orgqr)(const int *m, const int *n, const int *k, double *a, const int *lda, const double *tau, double *work,
+                const int *lwork, int *info);
+  void (*syevd)(const char *job, const char *uplo, const int *n, double *a, const int *lda, double *values,
+                double *work, const int *lwork, int *iwork, const int *liwork, int *info, size_t, size_t);
+  void (*gesdd)(const char *job, const int *m, const int *n, double *a, const int *lda, double *values, double *u,
+                const int *ldu, double *vt, const int *ldvt, double *work, const int *lwork, int *iwork, int *info,
+                size_t);
+} Lapack;
+
+static const char *const SYMBOLS[] = {"dgetrf_", "dgetrs_", "dpotrf_", "dgeqrf_", "dorgqr_", "dsyevd_", "dgesdd_"};
+
+// OpenBLAS maps a buffer of 128 MiB for each caller. It retries for ever if that fails, and prints or exits if callers
+// outnumber its table of them. So the states of a process take turns, and each first sees that there is room.
+enum { ROOM_FOR_BUFFER = 160 << 20 };
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static void take_turn(void) { pthread_mutex_lock(&turn); }
+static void end_turn(void) { pthread_mutex_unlock(&turn); }
+static void fork_between_turns(void) { pthread_atfork(take_turn, end_turn, end_turn); }
+
+static bool has_room(void) {
+  void *room = mmap(NULL, ROOM_FOR_BUFFER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && !munmap(room, ROOM_FOR_BUFFER);
+}
+
+// As it loads, OpenBLAS starts a thread for each processor that the caller may use, and ends the process if it cannot.
+// Unless the user has asked for those threads, it is shown one processor: setenv would race with the host's threads.
+static void *load_openblas(void) {
+  cpu_set_t allowed, one = {0};
+  int processor = sched_getcpu();
+  bool narrows = !getenv("OPENBLAS_NUM_THREADS") && processor >= 0 && !sched_getaffinity(0, sizeof allowed, &allowed);
+  if (narrows) {
+    CPU_SET(processor, &one);
+    sched_setaffinity(0, sizeof one, &one);
+  }
+  void *handle = dlopen("libopenblas.so.0", RTLD_NOW | RTLD_LOCAL); // never closed
+  if (narrows) sched_setaffinity(0, sizeof allowed, &allowed);
+  return handle;
+}
+
+// lapack.open(): true, or nil and the reason. The other functions need it to have succeeded.
+static int lapack_open(lua_State *L) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  void *handle = load_openblas(), *addresses[COUNT_OF(SYMBOLS)];
+  _Static_assert(sizeof addresses == sizeof(Lapack), "a symbol for each function");
+  for (int i = 0; i < COUNT_OF(SYMBOLS); i++) {
+    if (handle && (addresses[i] = dlsym(handle, SYMBOLS[i]))) continue;
+    lua_pushnil(L);
+    lua_pushstring(L, dlerror());
+    return 2;
+  }
+  pthread_once(&once, fork_between_turns);
+  memcpy(lua_touserdata(L, lua_upvalueindex(1)), (const void *)addresses, sizeof addresses);
+  lua_pushboolean(L, true);
+  return 1;
+}
+
+// ---- One matrix
+
+enum { MOST_STACKS = 4, INTEGERS_PER_SIDE = 8, QR_BLOCK = 64, MOST_BLOCKED_COLUMNS = 1 << 16 };
+
+typedef struct Matrix {
+  double *data; // NULL for a stack that was not given
+  int rows, columns;
+} Matrix;
+
+typedef struct Job {
+  const Lapack *lapack;
+  Matrix matrices[MOST_STACKS];
+  int side;         // the shorter of the input's
+  double *diagonal; // scratch, of that length
+  double *work;
+  int *integers;
+  int work_length, integer_count; // a length of -1 asks LAPACK to put the one that it wants in work[0]
+} Job;
+
+static size_t size_of(Matrix a) { return (size_t)a.rows * (size_t)a.columns; }
+static double *at(Matrix a, int row, int column) { return a.data + (size_t)column * (size_t)a.rows + row; }
+
+static void fill(Matrix a, double value) {
+  for (size_t i = 0; i < size_of(a); i++) a.data[i] = value;
+}
+
+static bool is_finite(Matrix a) {
+  bool finite = true;
+  for (size_t i = 0; i < size_of(a); i++) finite &= isfinite(a.data[i]) != 0;
+  return finite;
+}
+
+static void clear_above_diagonal(Matrix a) {
+  for (int column = 1; column < a.columns; column++) memset(at(a, 0, column), 0, (size_t)column * sizeof(double));
+}
+
+// Whether a pivot is no more than the rounding error of the terms that were taken from it. small.lua has the same rule.
+static bool is_lost(double pivot, double terms, int side) { return fabs(pivot) <= side * DBL_EPSILON * terms; }
+
+// False if the matrix is singular.
+static bool factor_lu(const Job *job) {
+  Matrix a = job->matrices[0];
+  int n = job->side, info;
+  job->lapack->getrf(&n, &n, a.data, &n, job->integers, &info);
+  for (int k = 0; k < n && !info; k++) {
+    double terms = 0;
+    for (int j = 0; j < k; j++) terms += fabs(*at(a, k, j) * *at(a, j, k));
+    if (is_lost(*at(a, k, k), terms, n)) return false;
+  }
+  return !info;
+}
+
+// a, b: b becomes the solution.
+static bool solve(const Job *job) {
+  Matrix a = job->matrices[0], b = job->matrices[1];
+  int n = job->side, info = 0;
+  if (!factor_lu(job)) return false;
+  if (b.columns) job->lapack->getrs("N", &n, &b.columns, a.data, &n, job->integers, b.data, &n, &info, 1);
+  return !info;
+}
+
+// a, pivots: their product is the determinant.
+static bool find_pivots(const Job *job) {
+  bool is_regular = factor_lu(job);
+  for (int k = 0; k < job->side; k++) {
+    double pivot = *at(job->matrices[0], k, k);
+    job->matrices[1].data[k] = !is_regular ? 0 : job->integers[k] == k + 1 ? pivot : -pivot;
+  }
+  return true;
+}
+
+// a: it becomes the lower factor.
+static bool cholesky(const Job *job) {
+  Matrix a = job->matrices[0];
+  int n = job->side, info;
+  for (int k = 0; k < n; k++) job->diagonal[k] = *at(a, k, k);
+  job->lapack->potrf("L", &n, a.data, &n, &info, 1);
+  for (int k = 0; k < n && !info; k++) {
+    double pivot = *at(a, k, k) * *at(a, k, k);
+    if (isnan(pivot) || is_lost(pivot, job->diagonal[k], n)) return false;
+  }
+  return !info;
+}
+
+// a, q: a becomes R, with rows of zeros below it.
+static bool qr(const Job *job) {
+  Matrix a = job->matrices[0], q = job->matrices[1];
+  int m = a.rows, k = job->side, info;
+  if (job->work_length < 0) { // LAPACK's own answer would overflow for a very wide matrix
+    int columns = a.columns > q.columns ? a.columns : q.columns;
+    *job->work = columns > MOST_BLOCKED_COLUMNS ? columns : columns * QR_BLOCK;
+    return true;
+  }
+  job->lapack->geqrf(&m, &a.columns, a.data, &m, job->diagonal, job->work, &job->work_length, &info);
+  memcpy(q.data, a.data, (size_t)m * (size_t)k * sizeof(double));
+  job->lapack->orgqr(&m, &q.columns, &k, q.data, &m, job->diagonal, job->work, &job->work_length, &info);
+  for (int j = 0; j < k; j++) memset(at(a, j + 1, j), 0, (size_t)(m - j - 1) * sizeof(double));
+  return !info;
+}
+
+static bool syevd(const Job *job, const char *what) {
+  int n = job->side, info;
+  job->lapack->syevd(what, "L", &n, job->matrices[0].data, &n, job->matrices[1].data, job->work, &job->work_length,
+                     job->integers, &job->integer_count, &info, 1, 1);
+  return !info;
+}
+
+// a, values: for eigh, a becomes the vectors.
+static bool eigh(const Job *job) { return syevd(job, "V"); }
+static bool eigvalsh(const Job *job) { return syevd(job, "N"); }
+
+// a, values, u?, vt?: the shapes of the last two say whether they are to be square.
+static bool svd(const Job *job) {
+  Matrix a = job->matrices[0], u = job->matrices[2], vt = job->matrices[3];
+  const char *what = !u.data ? "N" : u.columns == a.rows && vt.rows == a.columns ? "A" : "S";
+  int vt_rows = vt.data ? vt.rows : 1, info;
+  job->lapack->gesdd(what, &a.rows, &a.columns, a.data, &a.rows, job->matrices[1].data, u.data, &a.rows, vt.data,
+                     &vt_rows, job->work, &job->work_length, job->integers, &info, 1);
+  return !info;
+}
+
+// ---- A batch
+
+typedef struct Routine {
+  const char *name;
+  bool (*run)(const Job *job);
+  bool needs_work, is_symmetric; // a symmetric matrix is given by its lower triangle
+} Routine;
+
+static const Routine ROUTINES[] = {
+    {"solve", solve, false, false},      {"pivots", find_pivots, false, false},
+    {"cholesky", cholesky, false, true}, {"qr", qr, true, false},
+    {"eigh", eigh, true, true},          {"eigvalsh", eigvalsh, true, true},
+    {"svd", svd, true, false},
+};
+
+static const Strided *check_on_host(lua_State *L, int index, DType dtype, int rank) {
+  const Array *array = check_live_array(L, index);
+  const Strided *view = &array->view;
+  bool fits = view->dtype == dtype && view->rank == rank && strided_is_row_major(view);
+  luaL_argcheck(L, fits && array_device(array)->is_host, index, "not an array for LAPACK");
+  array_await(L, module_of(L), array, true);
+  wait_to_read(L, array);
+  return view;
+}
+
+static void push_workspace(lua_State *L, const Routine *routine, Job *job) {
+  job->integer_count = INTEGERS_PER_SIDE * job->side;
+  job->integers = lua_newuserdatauv(L, (size_t)job->integer_count * sizeof(int), 0);
+  double wanted = 0;
+  Job query = *job;
+  query.work = &wanted, query.work_length = -1;
+  if (routine->needs_work) routine->run(&query);
+  job->work_length = (int)wanted;
+  job->diagonal = lua_newuserdatauv(L, ((size_t)job->side + (size_t)job->work_length) * sizeof(double), 0);
+  job->work = job->diagonal + job->side;
+}
+
+static bool run_one(const Routine *routine, const Job *job) {
+  if (routine->is_symmetric) clear_above_diagonal(job->matrices[0]);
+  if (is_finite(job->matrices[0])) return routine->run(job);
+  for (int i = 0; i < MOST_STACKS; i++) fill(job->matrices[i], NAN);
+  return true;
+}
+
+// The upvalues are the Lapack and the Routine.
+static int run_batch(lua_State *L) {
+  const Routine *routine = lua_touserdata(L, lua_upvalueindex(2));
+  Job job = {.lapack = lua_touserdata(L, lua_upvalueindex(1))};
+  const Strided *failed = check_on_host(L, 1, DTYPE_BOOL, 1);
+  int stacks = lua_gettop(L) - 1;
+  for (int i = 0; i < stacks && i < MOST_STACKS; i++) {
+    const Strided *view = check_on_host(L, 2 + i, DTYPE_F64, 3);
+    job.matrices[i] = (Matrix){(double *)view->data, (int)view->shape[2], (int)view->shape[1]};
+  }
+  job.side = job.matrices[0].rows < job.matrices[0].columns ? job.matrices[0].rows : job.matrices[0].columns;
+  luaL_argcheck(L, job.lapack->getrf && job.side > 0, 2, "LAPACK is not open, or the matrix is empty");
+  push_workspace(L, routine, &job);
+
+  take_turn();
+  bool fits = has_room();
+  for (int64_t k = 0; fits && k < failed->shape[0]; k++) {
+    failed->data[k] = (char)!run_one(routine, &job);
+    for (int i = 0; i < MOST_STACKS; i++)
+      if (job.matrices[i].data) job.matrices[i].data += size_of(job.matrices[i]);
+  }
+  end_turn();
+  if (!fits) fail(L, "out of memory on the CPU: OpenBLAS needs %d MiB of address space", ROOM_FOR_BUFFER >> 20);
+  return 0;
+}
+
+int open_lapack(lua_State *L) {
+  lua_newtable(L);
+  *(Lapack *)lua_newuserdatauv(L, sizeof(Lapack), 0) = (Lapack){0};
+  for (int i = 0; i < COUNT_OF(ROUTINES); i++) {
+    lua_pushvalue(L, -1);
+    lua_pushlightuserdata(L, (void *)&ROUTINES[i]);
+    lua_pushcclosure(L, run_batch, 2);
+    lua_setfield(L, -3, ROUTINES[i].name);
+  }
+  lua_pushcclosure(L, lapack_open, 1);
+  lua_setfield(L, -2, "open");
+  return 1;
+}
