@@ -1,47 +1,57 @@
 """Draws the README's chart from the benchmark's results: python3 bench/chart.py results.json > docs/speed.svg"""
 
 import json
+import math
 import sys
 from xml.sax.saxutils import escape
 
-# row: what the chart calls it
+# row: what the chart calls it, and its peer
 SHOWN = {
-    "add": "vector add, f32",
-    "softmax": "softmax, bf16",
-    "matmul-1024": "matmul 1024³, bf16",
-    "matmul-4096": "matmul 4096³, bf16",
-    "matmul-8192": "matmul 8192³, bf16",
-    "bias-gelu": "matmul, bias and GELU",
-    "variant-dequantise": "matmul with i8 weights",
-    "attention-full": "attention",
-    "attention-causal": "causal attention",
-    "variant-window": "attention, window and bias",
+    "sweep-matmul": ("matrix products, bf16", "cuBLAS"),
+    "sweep-linear": ("linear layers, bf16", "cuBLAS"),
+    "sweep-attention": ("attention", "PyTorch's fastest"),
+    "sweep-arrays": ("whole-array operations", "PyTorch"),
+    "fusion-speed": ("programs under gpu.fuse", "torch.compile"),
 }
-COLOURS = {"gputile": "#1b6ac9", "Triton": "#d98e04", "cuTile": "#8a63d2"}
-VENDOR = "#76a83b"
-LEFT, LONGEST, BAR, GAP, TOP = 190, 400, 13, 12, 40
+TICKS = [0.5, 0.75, 1, 1.5, 2, 3]
+LEFT, WIDTH, TOP, PITCH = 200, 470, 56, 46
+BLUE = "#1b6ac9"
+
+
+def x_of(ratio):
+    """A ratio beyond the axis stands at its end."""
+    share = math.log(ratio / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
+    return round(LEFT + WIDTH * min(max(share, 0), 1), 1)
+
+
+def text(x, y, words, more=""):
+    return f'<text x="{x}" y="{y}" {more}>{escape(words)}</text>'
+
+
+def strip(line, title, peer, y):
+    yield text(LEFT - 14, y - 2, title, 'text-anchor="end"')
+    yield text(LEFT - 14, y + 12, f"beside {peer}", 'text-anchor="end" font-size="11" fill="#555"')
+    for number, ratio in enumerate(line["tried"].values()):
+        yield f'<circle cx="{x_of(ratio)}" cy="{y + number * 8 % 21 - 10}" r="2.5" fill="{BLUE}" fill-opacity="0.45"/>'
+    yield f'<rect x="{x_of(line["value"]) - 1.5}" y="{y - 16}" width="3" height="32"/>'
+    yield text(LEFT + WIDTH + 16, y + 5, f"{line['value']:.2f} ×", 'font-weight="bold"')
 
 
 def main():
     with open(sys.argv[1], encoding="utf-8") as file:
         results = json.load(file)
     lines = {line["name"]: line for line in results["lines"]}
-    parts, y = [], TOP
-    for name, title in SHOWN.items():
-        line = lines[name]
-        rates = {"gputile": line["value"], **dict(sorted(line["peers"].items(), key=lambda peer: -peer[1]))}
-        parts.append(f'<text x="{LEFT - 8}" y="{y + len(rates) * BAR / 2 + 3}" text-anchor="end">{escape(title)}</text>')
-        for side, rate in rates.items():
-            width = round(LONGEST * rate / max(rates.values()))
-            label = f"{side} {rate:.0f}" + (f" {line['unit']}" if side == "gputile" else "")
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="{BAR - 2}" fill="{COLOURS.get(side, VENDOR)}"/>')
-            parts.append(f'<text x="{LEFT + width + 5}" y="{y + BAR - 4}" font-size="11">{escape(label)}</text>')
-            y += BAR
-        y += GAP
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{y}" font-family="sans-serif" font-size="13">')
+    bottom = TOP + PITCH * len(SHOWN)
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="750" height="{bottom + 28}" font-family="sans-serif" font-size="13">')
     print('<rect width="100%" height="100%" fill="white"/>')
-    print(f'<text x="10" y="22" font-weight="bold">{escape(results["device"])}; longer is faster</text>')
-    print(*parts, "</svg>", sep="\n")
+    print(text(10, 22, results["device"], 'font-weight="bold"'))
+    print(text(10, 40, "gputile's speed over its peer's. A dot is one case, and a bar their geometric mean."))
+    for tick in TICKS:
+        print(f'<path d="M{x_of(tick)} {TOP}V{bottom}" stroke="{"#555" if tick == 1 else "#ddd"}"/>')
+        print(text(x_of(tick), bottom + 16, f"{tick:g} ×", 'text-anchor="middle" font-size="11"'))
+    for place, (name, (title, peer)) in enumerate(SHOWN.items()):
+        print(*strip(lines[f"{name}, mean"], title, peer, TOP + PITCH * place + PITCH // 2), sep="\n")
+    print("</svg>")
 
 
 if __name__ == "__main__":

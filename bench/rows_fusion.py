@@ -122,8 +122,9 @@ def summary(contest, peer, times, mean, worst=None):
     if contest.failures:
         return [Line(name, failures=contest.failures)]
     average = statistics.geometric_mean(ratio for ratio, _ in ratios)
+    by_case = {label: ratio for ratio, label in ratios}
     return [
-        Line(f"{name}, mean", average, unit, mean, config=f"{len(ratios)} cases"),
+        Line(f"{name}, mean", average, unit, mean, config=f"{len(ratios)} cases", tried=by_case),
         Line(f"{name}, worst", ratios[0][0], unit, worst, config=ratios[0][1]),
     ]
 

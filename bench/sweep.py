@@ -60,7 +60,8 @@ def summary(contest, name, ratios, mean, worst):
         return [Line(name, failures=contest.failures)]
     average = statistics.geometric_mean(ratio for ratio, _ in ratios)
     drawn = f"{len(ratios)} cases of seed {contest.options.seed}"
+    by_case = {label: ratio for ratio, label in ratios}
     return [
-        Line(f"{name}, mean", average, "x the best peer", at_least(mean), config=drawn),
+        Line(f"{name}, mean", average, "x the best peer", at_least(mean), config=drawn, tried=by_case),
         Line(f"{name}, worst", min(ratios)[0], "x the best peer", at_least(worst), config=min(ratios)[1]),
     ]

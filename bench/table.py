@@ -60,7 +60,7 @@ class Line:
     goal: Goal | None = None
     peers: dict = field(default_factory=dict)  # each one's figure, by name
     config: str = ""
-    tried: dict = field(default_factory=dict)  # the figure of every side and config
+    tried: dict = field(default_factory=dict)  # the figure of every side and config, or of every case
     failures: list = field(default_factory=list)  # ours alone
 
     def verdict(self):
