@@ -240,8 +240,9 @@ function RULES.layer_norm(name, tile, ...)
 end
 RULES.rms_norm = RULES.layer_norm
 
-function RULES.softmax(name, tile)
-  marks.refuse(name, held[tile] & ~held[tile]:all(-1) & tile:clone():softmax():ne(0))
+function RULES.softmax(name, tile, options)
+  local axis = type(options) == "table" and options.axis or -1
+  marks.refuse(name, held[tile] & ~held[tile]:all(axis) & tile:clone():softmax({ axis = axis }):ne(0))
   return held[tile]
 end
 

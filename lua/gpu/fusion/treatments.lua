@@ -73,7 +73,10 @@ function JUDGES.reduction(name, result, x, ...)
   return (is_odd or x.size == 0 or out_of(nil, ...) and not is_float(result.dtype)) and OPAQUE or CONSTANT
 end
 
-function JUDGES.row(_, _, ...) return out_of(...) and OPAQUE or CONSTANT end
+function JUDGES.row(name, _, x, ...)
+  local axis = name == "softmax" and ... and (...).axis or -1
+  return (out_of(x, ...) or axis ~= -1 and axis ~= x.ndim) and OPAQUE or CONSTANT
+end
 
 function JUDGES.take(name, _, x, indices, axis, options)
   local along_axis = type(axis) == "number" or name == "take" and axis == nil and x.ndim == 1
