@@ -56,6 +56,24 @@
 ---@field softplus gpu.Unary # log(1 + exp(x)), without overflow.
 ---@field isnan gpu.Unary # True where x is NaN.
 ---@field isinf gpu.Unary # True where x is infinite.
+---@field isfinite gpu.Unary # True where x is neither infinite nor NaN.
+---@field signbit gpu.Unary # True where x is negative, or -0.0.
+---@field square gpu.Unary # x * x.
+---@field reciprocal gpu.Unary # 1 / x.
+---@field asinh gpu.Unary # The inverse hyperbolic sine.
+---@field acosh gpu.Unary # The inverse hyperbolic cosine.
+---@field atanh gpu.Unary # The inverse hyperbolic tangent.
+---@field relu gpu.Unary # The greater of x and 0.
+---@field silu gpu.Unary # x * sigmoid(x).
+---@field gelu gpu.Unary # x times the standard normal distribution function of x.
+---@field logical_not gpu.Unary # True where x is 0 or false.
+---@field logical_and gpu.Binary # True where neither is 0 or false.
+---@field logical_or gpu.Binary # True where either is not 0 or false.
+---@field logical_xor gpu.Binary # True where just one is 0 or false.
+---@field hypot gpu.Binary # sqrt(x * x + y * y), without overflow.
+---@field logaddexp gpu.Binary # log(exp(x) + exp(y)), without overflow.
+---@field copysign gpu.Binary # The magnitude of x, with the sign of y.
+---@field nextafter gpu.Binary # The float next to x, towards y.
 ---@field atan2 gpu.Binary # The angle of the point whose y and x these are.
 ---@field minimum gpu.Binary # The lesser; NaN if either is.
 ---@field maximum gpu.Binary # The greater; NaN if either is.
@@ -149,7 +167,10 @@
 --- Whether |a - b| <= atol + rtol * |b| everywhere.
 ---@field allclose fun(a: any, b: any, options?: { rtol: number?, atol: number?, equal_nan: boolean? }): boolean
 ---@field dot fun(a: gpu.Array, b: gpu.Array, options?: gpu.Out): gpu.Value # The sum of the products of two vectors.
----@field softmax fun(x: gpu.Array, options?: gpu.Out): gpu.Array # exp(x) over its sum, along the last axis.
+--- exp(x) over its sum, by default along the last axis.
+---@field softmax fun(x: gpu.Array, options?: { axis: integer?, out: gpu.Array? }): gpu.Array
+--- The logarithm of softmax, without underflow.
+---@field log_softmax fun(x: gpu.Array, options?: { axis: integer?, out: gpu.Array? }): gpu.Array
 --- Each row with mean 0 and variance 1, times the weight, plus the bias.
 ---@field layer_norm fun(x: gpu.Array, weight?: any, bias?: any, eps?: number|gpu.Out, options?: gpu.Out): gpu.Array
 --- Each row over its root mean square, times the weight.
@@ -160,7 +181,74 @@
 ---@field histogram fun(x: gpu.Array, bins: integer, low: number, high: number, options?: gpu.Out): gpu.Array
 --- The weighted sum around each element, in each channel.
 ---@field conv2d fun(image: gpu.Array, weights: gpu.Array|number[][], options?: gpu.Pad|gpu.Out): gpu.Array
+--- The variance. For a sample's, give correction = 1.
+---@field var fun(a: gpu.Array, axis?: gpu.Shape|table, options?: gpu.Reducing|{ correction: number? }): any
+--- The standard deviation. For a sample's, give correction = 1.
+---@field std fun(a: gpu.Array, axis?: gpu.Shape|table, options?: gpu.Reducing|{ correction: number? }): any
+---@field median gpu.Reduce # The middle value, or the mean of the two.
+--- The value that lies the fraction q through the sorted elements.
+---@field quantile fun(a: gpu.Array, q: number|number[], axis?: gpu.Shape|gpu.Reducing, options?: gpu.Reducing): any
+---@field logsumexp gpu.Reduce # log(sum(exp(x))), without overflow.
+---@field count_nonzero gpu.Reduce # How many elements are not 0 or false.
+--- The differences of neighbours. The options are n, prepend, append and out.
+---@field diff fun(a: gpu.Array, axis?: integer|table, options?: table): gpu.Array
+---@field nonzero fun(a: gpu.Array): gpu.Array, ... # For each axis, the indices of the elements that are not 0.
+--- The indices that sort an axis, by default the last.
+---@field argsort fun(a: gpu.Array, axis?: integer|table, options?: { descending: boolean? }|gpu.Out): gpu.Array
+--- Where each value would be inserted. The options are side, sorter and out.
+---@field searchsorted fun(sorted: gpu.Array, values: gpu.Array|number, options?: table): any
+---@field unique fun(a: gpu.Array): gpu.Array # The distinct elements in order, with one NaN at most.
+---@field unique_values fun(a: gpu.Array): gpu.Array # The distinct elements in order; each NaN is distinct.
+---@field unique_counts fun(a: gpu.Array): gpu.Array, gpu.Array # The distinct elements, and their counts.
+--- The distinct elements, and each element's index among them.
+---@field unique_inverse fun(a: gpu.Array): gpu.Array, gpu.Array
+--- The distinct elements, their first indices, the inverse and the counts.
+---@field unique_all fun(a: gpu.Array): gpu.Array, gpu.Array, gpu.Array, gpu.Array
+--- At index i, how many elements equal i.
+---@field bincount fun(a: gpu.Array, options?: { weights: gpu.Array?, minlength: integer? }|gpu.Out): gpu.Array
+--- A read-only view of sliding windows, each along a new last axis.
+---@field windows fun(a: gpu.Array, axis: integer, size: integer, step?: integer): gpu.Array
+---@field moveaxis fun(a: gpu.Array, from: gpu.Shape, to: gpu.Shape): gpu.Array # A view with axes moved.
+---@field unstack fun(a: gpu.Array, axis?: integer): gpu.Array[] # A view of each entry of an axis.
+---@field broadcast_arrays fun(a: gpu.Array, ...: gpu.Array): gpu.Array, ... # Read-only views of one shape.
+--- Read-only views of vectors over their grid.
+---@field meshgrid fun(x: gpu.Array, ...: gpu.Array|{ indexing: "xy"|"ij" }): gpu.Array, ...
+--- Rotated along an axis; with none, as if flattened.
+---@field roll fun(a: gpu.Array, shift: gpu.Shape, axis?: gpu.Shape|gpu.Out, options?: gpu.Out): gpu.Array
+---@field tile fun(a: gpu.Array, counts: gpu.Shape, options?: gpu.Out): gpu.Array # The whole array, repeated.
+--- Each entry of an axis, repeated.
+---@field repeat_each fun(a: gpu.Array, counts: any, axis?: integer|gpu.Out, options?: gpu.Out): gpu.Array
+--- With a border. A width is a number, or {before, after}.
+---@field pad fun(a: gpu.Array, widths: integer|gpu.Shape[], options?: gpu.Pad|gpu.Out): gpu.Array
+---@field tril fun(a: gpu.Array, k?: integer|gpu.Out, options?: gpu.Out): gpu.Array # With zeros above a diagonal.
+---@field triu fun(a: gpu.Array, k?: integer|gpu.Out, options?: gpu.Out): gpu.Array # With zeros below a diagonal.
+---@field empty_like fun(a: gpu.Array, dtype?: gpu.Placement): gpu.Array # Unset elements, in the form of a.
+---@field zeros_like fun(a: gpu.Array, dtype?: gpu.Placement): gpu.Array # Zeros, in the form of a.
+---@field ones_like fun(a: gpu.Array, dtype?: gpu.Placement): gpu.Array # Ones, in the form of a.
+--- One value, in the form of a.
+---@field full_like fun(a: gpu.Array, value: number|boolean, dtype?: gpu.Placement): gpu.Array
+---@field finfo fun(dtype: gpu.Dtype|gpu.Array): table # A float dtype's bits, eps, min, max and smallest_normal.
+---@field iinfo fun(dtype: gpu.Dtype|gpu.Array): table # An integer dtype's bits, min and max.
+--- Whether it is of a kind, such as "integral".
+---@field isdtype fun(dtype: gpu.Dtype|gpu.Array, kind: string|string[]): boolean
+--- Whether the second dtype holds every value of the first.
+---@field can_cast fun(from: gpu.Dtype|gpu.Array, to: gpu.Dtype|gpu.Array): boolean
+---@field result_type fun(...: gpu.Dtype|gpu.Array|number): gpu.Dtype # The dtype that holds them together.
+--- The sums of products over some axes of each.
+---@field tensordot fun(a: gpu.Array, b: gpu.Array, axes?: integer|table, options?: gpu.Out): any
+--- The sums of products along an axis, by default the last.
+---@field vecdot fun(a: gpu.Array, b: gpu.Array, axis?: integer|gpu.Reducing, options?: gpu.Reducing): any
+--- Indices that are drawn at random from each row, by weight.
+---@field multinomial fun(weights: gpu.Array, count?: integer|table, options?: { replace: boolean? }|gpu.Out): gpu.Array
+--- The mean of -log_softmax at the labels, which count from 1.
+---@field cross_entropy fun(logits: gpu.Array, labels: any, options?: gpu.Reducing|{ reduction: string? }): any
+---@field max_pool gpu.Pool # The greatest of each window, with channels last.
+---@field avg_pool gpu.Pool # The mean of each window, with channels last.
+--- Interpolated to that size, with channels last.
+---@field resize fun(x: gpu.Array, size: gpu.Shape, options?: { mode: ("linear"|"nearest")? }|gpu.Out): gpu.Array
 
+---@alias gpu.Pooling { stride: gpu.Shape?, padding: gpu.Shape?, out: gpu.Array? }
+---@alias gpu.Pool fun(x: gpu.Array, size: gpu.Shape, options?: gpu.Pooling): gpu.Array
 ---@alias gpu.Attending { causal: boolean?, scale: number?, length: gpu.Array?, out: gpu.Array? }
 
 ---@class gpu.Array: gpu.Operations A strided view of memory on one device.
@@ -171,6 +259,7 @@
 ---@field size integer # The count of elements.
 ---@field device string # The device's id.
 ---@field [integer] any # An element, or a view without the first axis.
+---@field [gpu.Array] any # The elements at these indices, or where this mask is true.
 ---@operator len: integer
 ---@operator add(any): gpu.Array
 ---@operator sub(any): gpu.Array
@@ -197,11 +286,11 @@
 ---@field close fun(s: gpu.Stream) # Lets go of the stream now.
 
 ---@class gpu.ExplainedLaunch
----@field file string that of its first line
----@field lines integer[] in that file, in order
----@field operations integer
----@field bytes integer
----@field reason string why it could not join the next
+---@field file string # That of its first line.
+---@field lines integer[] # In that file, in order.
+---@field operations integer # How many it joins.
+---@field bytes integer # How many it moves.
+---@field reason string # Why it could not join the next.
 
 ---@class gpu.Graph
 ---@field launch fun(g: gpu.Graph) # Replays the recorded work.
@@ -274,6 +363,9 @@
 --- The cross product along an axis, by default the last.
 ---@field cross fun(x: gpu.Array, y: gpu.Array, axis?: integer|gpu.Out, options?: gpu.Out): gpu.Array
 ---@field matmul fun(a: gpu.Value, b: gpu.Value, options?: table): gpu.Value # The same as gpu.matmul.
+---@field tensordot fun(a: gpu.Array, b: gpu.Array, axes?: any, options?: gpu.Out): any # The same as gpu.tensordot.
+---@field vecdot fun(a: gpu.Array, b: gpu.Array, axis?: any, options?: gpu.Reducing): any # The same as gpu.vecdot.
+---@field matrix_transpose fun(a: gpu.Value): gpu.Value # The same as gpu.transpose.
 
 ---@class gpu: gpu.Operations
 ---@field linalg gpu.Linalg # Linear algebra: systems, factorisations and norms.
@@ -289,6 +381,16 @@
 ---@field arange fun(first: number, last?: any, step?: any, dtype?: gpu.Placement): gpu.Value
 --- An array of a string's bytes.
 ---@field frombytes fun(bytes: string, shape: gpu.Shape, dtype: gpu.Placement): gpu.Array
+--- A matrix with ones on a diagonal.
+---@field eye fun(rows: integer, columns?: any, options?: gpu.Placement|{ k: integer? }): gpu.Array
+--- Evenly spaced values. The options are endpoint, dtype and device.
+---@field linspace fun(first: number, last: number, count: integer, options?: gpu.Dtype|table): gpu.Array
+--- Uniform integers, with both ends included.
+---@field randint fun(first: integer, last: integer, shape: gpu.Shape, dtype?: gpu.Placement): gpu.Array
+---@field randperm fun(n: integer, dtype?: gpu.Placement): gpu.Array # 1 to n, in random order.
+--- Joined along a new axis, by default the first.
+---@field stack fun(list: gpu.Array[], axis?: integer|gpu.Out, options?: gpu.Out): gpu.Array
+---@field einsum fun(subscripts: string, ...: gpu.Array|gpu.Out): any # Sums of products, as in "ij,jk->ik".
 ---@field seed fun(n: integer) # Makes the random arrays that follow the same in every run.
 ---@field random fun(seed: gpu.Value, counters: gpu.Value): gpu.Value # An f32 in [0, 1) for each counter.
 ---@field random_normal fun(seed: gpu.Value, counters: gpu.Value): gpu.Value # A standard normal f32 for each counter.

@@ -233,6 +233,11 @@ static int call_method(lua_State *L, const char *name) {
   return 1;
 }
 
+static bool is_mask(lua_State *L, int index) {
+  const Array *array = to_array(L, index);
+  return array && array->view.dtype == DTYPE_BOOL;
+}
+
 static int array_index(lua_State *L) {
   if (lua_type(L, 2) == LUA_TSTRING) {
     lua_pushvalue(L, 2);
@@ -241,6 +246,7 @@ static int array_index(lua_State *L) {
   }
   const Array *array = check_indexable(L);
   Strided part;
+  if (is_mask(L, 2)) return library_call_recorded(L, "gpu.library.masks", "get", 2, 1), 1;
   if (to_array(L, 2) || lua_isboolean(L, 2)) return call_method(L, "gather");
   if (lua_istable(L, 2)) fail(L, "an array takes one index at a time: write a[i][j]");
   if (array->view.rank == 1) array_await(L, module_of_array(array), array, false);
@@ -258,6 +264,7 @@ static int array_index(lua_State *L) {
 static int array_newindex(lua_State *L) {
   if (lua_type(L, 2) == LUA_TSTRING) fail(L, "cannot set an array's field %s", show_value(L, 2));
   const Array *array = check_indexable(L);
+  if (is_mask(L, 2)) return library_call_recorded(L, "gpu.library.masks", "set", 3, 0), 0;
   if (to_array(L, 2) || lua_isboolean(L, 2)) {
     return call_method(L, "scatter");
   }

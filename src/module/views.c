@@ -160,6 +160,27 @@ static int view_broadcast(lua_State *L) {
   return give_marked(L, &view, "broadcast");
 }
 
+// Read-only, since windows may share elements.
+static int view_windows(lua_State *L) {
+  refuse_surplus(L, 4, "a:windows(axis, size, step)");
+  Strided view = check_live_array(L, 1)->view;
+  if (view.rank == MAX_RANK) fail(L, "cannot add an axis for the windows: an array has at most %d axes", MAX_RANK);
+  int axis = check_axis(L, view.rank);
+  int64_t extent = view.shape[axis], size = check_integer(L, 3, "the size of a window");
+  int64_t step = lua_isnoneornil(L, 4) ? 1 : check_integer(L, 4, "the step between windows");
+  if (size < 1 || size > extent)
+    fail(L, "a window's size must be from 1 to the axis's extent, %lld, and not %lld", (long long)extent,
+         (long long)size);
+  if (step < 1) fail(L, "the step between windows is %lld and must be at least 1", (long long)step);
+  view.shape[view.rank] = size, view.strides[view.rank] = view.strides[axis];
+  view.rank++;
+  view.shape[axis] = (extent - size) / step + 1;
+  if (view.shape[axis] > 1) view.strides[axis] *= step;
+  check_extents(L, view.rank, view.shape);
+  view.read_only = true;
+  return give_marked(L, &view, "windows");
+}
+
 static int view_tiles(lua_State *L) {
   const Strided *view = &check_live_array(L, 1)->view;
   int64_t sides[MAX_RANK];
@@ -179,9 +200,15 @@ static int view_tiles(lua_State *L) {
 }
 
 const luaL_Reg view_functions[] = {
-    {"tiles", view_tiles},         {"slice", view_slice},
-    {"flip", view_flip},           {"transpose", view_transpose},
-    {"permute", view_permute},     {"reshape", view_reshape},
-    {"squeeze", view_squeeze},     {"unsqueeze", view_unsqueeze},
-    {"broadcast", view_broadcast}, {NULL, NULL},
+    {"tiles", view_tiles},
+    {"slice", view_slice},
+    {"flip", view_flip},
+    {"transpose", view_transpose},
+    {"permute", view_permute},
+    {"reshape", view_reshape},
+    {"squeeze", view_squeeze},
+    {"unsqueeze", view_unsqueeze},
+    {"broadcast", view_broadcast},
+    {"windows", view_windows},
+    {NULL, NULL},
 };

@@ -25,7 +25,7 @@ describe("the prompt", function()
     assert.matches("^s:sync%(%)\n  Waits [^\n]*\n$", (enter "help(gpu.stream().sync)\n"))
     assert.matches("^k:launch%(grid.*\nk:compile%(", (enter "help(gpu.kernel(function() end))\n"))
     assert.matches("^a.shape: ", (enter "help(gpu.ones(1))\n"))
-    assert.matches("^Ask about .* autotune .* zeros\n$", (enter "help()\n"))
+    assert.matches("^Ask about .* autotune .* zeros .*zeros_like\n$", (enter "help()\n"))
     assert.matches("^There is no help", (enter "help(print)\n"))
   end)
 

@@ -87,10 +87,7 @@ local function check_indices(name, indices, x, length)
   end
   operands.refuse_booleans(name, indices)
   if operands.array(name, indices, "the indices").dtype == "bool" then
-    operands.fail(
-      name,
-      "the indices must be integers, not a mask: to keep some elements, use gpu.where(mask, a, other)"
-    )
+    operands.fail(name, "the indices must be integers, not a mask: write a[mask], or gpu.where(mask, a, other)")
   elseif operands.is_float(indices.dtype) then
     operands.fail(name, 'the indices must be integers, not %s: convert them with :astype("i64")', indices.dtype)
   end

@@ -149,6 +149,8 @@ function reserve(count)
   end
 end
 
+sequences.reserve, sequences.from_origin = reserve, from_origin
+
 ---@param n integer
 function sequences.seed(n)
   local whole = type(n) == "number" and math.tointeger(n)

@@ -28,6 +28,8 @@ function exceptions.ge(x, y) return x >= y end
 function exceptions.eq(x, y) return x == y end
 function exceptions.ne(x, y) return x ~= y end
 function exceptions.isinf(x) return math.abs(x) == math.huge end
+function exceptions.signbit(x) return string.pack(">d", x):byte() >= 0x80 end
+function exceptions.copysign(x, y) return (exceptions.signbit(y) and -1.0 or 1.0) * math.abs(x + 0.0) end
 function exceptions.clamp(x, low, high)
   x = exceptions.maximum(x, low or x)
   return exceptions.minimum(x, high or x)
@@ -45,6 +47,9 @@ end
 
 -- These work on bits, so a kernel on the CPU does it.
 local ON_BITS = { bitcast = true, random = true, random_normal = true }
+for name in ("nextafter logical_not logical_and logical_or logical_xor"):gmatch "%S+" do
+  ON_BITS[name] = true
+end
 
 local evaluate = gpu.kernel(function(out, f, ...) out:store({}, f(...)) end, { name = "evaluate" })
 

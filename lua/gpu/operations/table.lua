@@ -27,6 +27,15 @@ local gpu = require "gpu"
 local ARITHMETIC, ORDER, RANDOM, SHAPE = "gpu.tile.arithmetic", "gpu.tile.order", "gpu.tile.random", "gpu.tile.shape"
 local ACCESSES, COMPOSED, REARRANGING = "gpu.arrays.accesses", "gpu.arrays.composed", "gpu.arrays.rearranging"
 local REDUCTIONS, SCANS, SORTING = "gpu.arrays.reductions", "gpu.arrays.scans", "gpu.arrays.sorting"
+local BITS = "gpu.tile.bits"
+
+-- The row of an operation on whole arrays that is written in others, in a file of gpu/library.
+---@param file string
+---@param method false?
+---@return gpu.Operation
+local function composed(file, method)
+  return { kernel = false, host = "gpu.library." .. file, fusion = "composed", method = method }
+end
 
 ---@type table<string, gpu.Operation>
 return {
@@ -97,6 +106,55 @@ return {
       return gpu.maximum(x, 0) + gpu.log1p(gpu.exp(-gpu.abs(x)))
     end,
   },
+  square = { elementwise = 1, formula = function(x) return x * x end },
+  reciprocal = { elementwise = 1, formula = function(x) return 1 / x end },
+  isfinite = { elementwise = 1, formula = function(x) return gpu.where(gpu.isinf(x), false, gpu.eq(x, x)) end },
+  relu = { elementwise = 1, formula = function(x) return gpu.maximum(x, 0) end },
+  silu = { elementwise = 1, formula = function(x) return x * gpu.sigmoid(x) end },
+  gelu = { elementwise = 1, formula = function(x) return 0.5 * x * (1 + gpu.erf(x * 0.5 ^ 0.5)) end },
+  -- These five square no large number, and take no logarithm near 1.
+  asinh = {
+    elementwise = 1,
+    formula = function(x)
+      local a = gpu.abs(1.0 * x)
+      local is_large = gpu.gt(a, 1)
+      local small = gpu.where(is_large, 1 / a, a)
+      local root = gpu.sqrt(1 + small * small)
+      local rest = gpu.log1p(gpu.where(is_large, root, a + a * a / (1 + root)))
+      return gpu.sign(1.0 * x) * (gpu.log(gpu.maximum(a, 1)) + rest)
+    end,
+  },
+  acosh = {
+    elementwise = 1,
+    formula = function(x)
+      x = 1.0 * x
+      return gpu.log(x) + gpu.log1p(gpu.sqrt(gpu.where(gpu.isinf(x), 1, (x - 1) / x) * (1 + 1 / x)))
+    end,
+  },
+  atanh = { elementwise = 1, formula = function(x) return 0.5 * (gpu.log1p(1.0 * x) - gpu.log1p(-1.0 * x)) end },
+  hypot = {
+    elementwise = 2,
+    formula = function(x, y)
+      x, y = gpu.abs(1.0 * x), gpu.abs(1.0 * y)
+      local long = gpu.maximum(x, y)
+      local ratio = gpu.where(gpu.eq(long, 0), 0, gpu.minimum(x, y) / long)
+      return gpu.where(gpu.isinf(x), x, gpu.where(gpu.isinf(y), y, long * gpu.sqrt(1 + ratio * ratio)))
+    end,
+  },
+  logaddexp = {
+    elementwise = 2,
+    formula = function(x, y)
+      x, y = 1.0 * x, 1.0 * y
+      return gpu.maximum(x, y) + gpu.log1p(gpu.exp(gpu.where(gpu.eq(x, y), 0, -gpu.abs(x - y))))
+    end,
+  },
+  signbit = { elementwise = 1, kernel = BITS },
+  copysign = { elementwise = 2, kernel = BITS },
+  nextafter = { elementwise = 2, kernel = BITS },
+  logical_not = { elementwise = 1, kernel = BITS },
+  logical_and = { elementwise = 2, kernel = BITS },
+  logical_or = { elementwise = 2, kernel = BITS },
+  logical_xor = { elementwise = 2, kernel = BITS },
   sign = { elementwise = 1, kernel = ARITHMETIC },
   isinf = { elementwise = 1, kernel = ARITHMETIC },
   clamp = { elementwise = 3, kernel = ARITHMETIC },
@@ -130,6 +188,7 @@ return {
   broadcast = {},
   slice = {},
   flip = {},
+  windows = { kernel = false },
   take = { kernel = SHAPE, host = REARRANGING, fusion = "take" },
   take_along = { host = REARRANGING, fusion = "take" },
   cat = { kernel = SHAPE, host = REARRANGING, method = false, fusion = "cat" },
@@ -167,6 +226,57 @@ return {
   ones = { method = false },
   full = { method = false },
   arange = { host = "gpu.arrays.sequences", method = false },
+
+  -- The array library
+  var = composed "statistics",
+  std = composed "statistics",
+  count_nonzero = composed "statistics",
+  logsumexp = composed "statistics",
+  median = composed "statistics",
+  quantile = composed "statistics",
+  diff = composed "statistics",
+  nonzero = composed "masks",
+  argsort = composed "searching",
+  searchsorted = composed "searching",
+  unique = composed "searching",
+  unique_values = composed "searching",
+  unique_counts = composed "searching",
+  unique_inverse = composed "searching",
+  unique_all = composed "searching",
+  bincount = composed "searching",
+  moveaxis = composed "shaping",
+  broadcast_arrays = composed "shaping",
+  stack = composed("shaping", false),
+  unstack = composed "shaping",
+  roll = composed "shaping",
+  tile = composed "shaping",
+  repeat_each = composed "shaping",
+  pad = composed "shaping",
+  tril = composed "shaping",
+  triu = composed "shaping",
+  empty_like = composed "creation",
+  zeros_like = composed "creation",
+  ones_like = composed "creation",
+  full_like = composed "creation",
+  eye = composed("creation", false),
+  linspace = composed("creation", false),
+  meshgrid = composed "creation",
+  finfo = composed "dtypes",
+  iinfo = composed "dtypes",
+  isdtype = composed "dtypes",
+  can_cast = composed "dtypes",
+  result_type = composed "dtypes",
+  einsum = composed("contractions", false),
+  tensordot = composed "contractions",
+  vecdot = composed "contractions",
+  randint = composed("drawing", false),
+  randperm = composed("drawing", false),
+  multinomial = composed "drawing",
+  log_softmax = composed "layers",
+  cross_entropy = composed "layers",
+  max_pool = composed "layers",
+  avg_pool = composed "layers",
+  resize = composed "layers",
 
   -- Grids and loops
   bid = { host = false, method = false },

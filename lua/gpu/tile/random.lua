@@ -39,6 +39,15 @@ end
 ---@return Tile
 function random.random(seed, counters) return op.astype(philox("random", seed, counters) >> 8, "f32") * 2 ^ -24 end
 
+-- A u64 for each counter.
+---@param seed Tile
+---@param counters Tile
+---@return Tile
+function random.bits(seed, counters)
+  local high, low = philox("random", seed, counters)
+  return op.astype(high, "u64") << 32 | op.astype(low, "u64")
+end
+
 ---@param x Tile
 ---@param coefficients number[] From the highest power down
 ---@return Tile
