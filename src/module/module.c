@@ -28,8 +28,9 @@ static const char *const in_linalg[] = {
     "cholesky",    "cross", "det",  "diagonal", "eigh",    "eigvalsh", "inv", "lstsq",   "matrix_norm", "matrix_power",
     "matrix_rank", "outer", "pinv", "qr",       "slogdet", "solve",    "svd", "svdvals", "trace",       "vector_norm",
 };
-// And those that it shares with `gpu`.
-static const char *const also_in_linalg[] = {"matmul"};
+// And those that it shares with `gpu`: the name there, and here.
+static const char *const also_in_linalg[][2] = {
+    {"matmul", "matmul"}, {"transpose", "matrix_transpose"}, {"tensordot", "tensordot"}, {"vecdot", "vecdot"}};
 
 // Functions of `gpu` that must see all the work of the function that they are given, and no other.
 static const char *const unrecorded[] = {"capture", "time", "profile"};
@@ -141,8 +142,8 @@ static void add_linalg(lua_State *L) {
     lua_setfield(L, -2, in_linalg[i]);
   }
   for (int i = 0; i < COUNT_OF(also_in_linalg); i++) {
-    lua_getfield(L, -2, also_in_linalg[i]);
-    lua_setfield(L, -2, also_in_linalg[i]);
+    lua_getfield(L, -2, also_in_linalg[i][0]);
+    lua_setfield(L, -2, also_in_linalg[i][1]);
   }
   lua_setfield(L, -2, "linalg");
 }
