@@ -46,7 +46,7 @@ static void wait_to_use(lua_State *L, Use use) {
 void wait_to_read(lua_State *L, const Array *array) { wait_to_use(L, array_use(array, false)); }
 
 void push_element(lua_State *L, const Array *array, char *element) {
-  Device *device = array_device(array);
+  Device *device = (*array->buffer)->device;
   Use use = {*array->buffer, element, (size_t)dtype_bytes(array->view.dtype), false};
   char bytes[sizeof(Scalar)];
   if (device->is_host) {
