@@ -152,6 +152,7 @@ for name, form in pairs(SCATTERED) do
       local advice = "to pick rows, write a:take(indices, 1); to pick elements, a:gather { rows, columns }"
       operands.fail(name, "the array has rank %d, so one array of indices is not enough: %s", a.ndim, advice)
     end
+    operands.refuse_booleans(name, indices)
     indices = one_for_each_axis(name, a, indices, "the index")
     operands.refuse_booleans(name, options.mask, table.unpack(indices))
     if a.dtype ~= "bool" then operands.refuse_booleans(name, ...) end

@@ -31,7 +31,7 @@ end, { name = "randint" })
 
 ---@param name string
 ---@param placement any
----@return { dtype: string, device: string? }
+---@return table
 local function integer_placement(name, placement)
   local options = type(placement) == "string" and { dtype = placement } or operands.options(placement, "dtype, device")
   local dtype = options.dtype or "i64"
@@ -63,7 +63,7 @@ end
 function drawing.randperm(count, placement)
   count, placement = common.at_least("randperm", count, "the count", 0), integer_placement("randperm", placement)
   local keys = drawing.randint(math.mininteger, math.maxinteger, count, { device = placement.device })
-  return gpu.empty(count, placement):copy(keys:argsort())
+  return gpu.empty(count, placement):copy(gpu.argsort(keys))
 end
 
 local function check_row(is_sound, suffices)
@@ -93,8 +93,8 @@ function drawing.multinomial(weights, count, options)
   gpu.map(check_row, (weights:ge(0) & weights:lt(math.huge)):all(-1), weights:gt(0):sum(-1):ge(needed)):free()
   if not options.replace then
     -- The greatest keys are a draw without replacement (Efraimidis and Spirakis, 2006).
-    local waits = -(-gpu.rand(shape, placement)):log1p() + 2 ^ -60
-    return common.deliver(name, select(2, (weights:log() - waits:log()):topk(count)), options.out)
+    local waits = 2 ^ -60 - gpu.log1p(-gpu.rand(shape, placement))
+    return common.deliver(name, select(2, (weights:log() - gpu.log(waits)):topk(count)), options.out)
   end
   local ends = (weights / weights:max(-1)):cumsum(-1)
   shape[#shape] = 1

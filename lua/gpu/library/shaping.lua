@@ -132,7 +132,14 @@ function shaping.pad(x, widths, options)
   local result, pad = operands.array("pad", x), options.pad or 0
   if type(pad) == "string" then common.choice("pad", options, "pad", "clamp", "wrap", "mirror") end
   if type(widths) == "table" and #widths ~= x.ndim then
-    operands.fail("pad", "the widths must be one number, or a number or {before, after} for each of %d axes", x.ndim)
+    local advice = "each is a number or {before, after}, as in a:pad { { 1, 2 } } for a vector"
+    operands.fail(
+      "pad",
+      "the array has rank %d, so the widths need as many entries, not %d: %s",
+      x.ndim,
+      #widths,
+      advice
+    )
   end
   for axis, length in ipairs(x.shape) do
     local width = type(widths) == "table" and widths[axis] or widths
@@ -148,7 +155,7 @@ function shaping.pad(x, widths, options)
       local function border(extent)
         local shape = result.shape
         shape[axis] = extent
-        return common.constant(x, pad, shape)
+        return common.constant(x, pad --[[@as number]], shape)
       end
       result = gpu.cat({ border(before), result, border(after) }, axis)
     end
