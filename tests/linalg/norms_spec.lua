@@ -32,7 +32,7 @@ describe("gpu.linalg", function()
 
   it("has the standard's functions and lstsq, each defined for editors and named in the manual", function()
     local names = "cholesky cross det diagonal eigh eigvalsh inv lstsq matmul matrix_norm matrix_power matrix_rank \z
-      outer pinv qr slogdet solve svd svdvals trace vector_norm"
+      matrix_transpose outer pinv qr slogdet solve svd svdvals tensordot trace vecdot vector_norm"
     local function read(path)
       local file <close> = assert(io.open(path))
       return file:read "a"

@@ -60,11 +60,8 @@ function matrices.dtype(a, b) return (a.dtype == "f64" or b and b.dtype == "f64"
 
 ---@param n integer
 ---@param like gpu.Array gives the device
----@return gpu.Array of bool
-function matrices.identity(n, like)
-  local places = gpu.arange(n, { device = like.device })
-  return places:unsqueeze(2):eq(places)
-end
+---@return gpu.Array of u8, which every dtype holds
+function matrices.identity(n, like) return gpu.eye(n, { dtype = "u8", device = like.device }) end
 
 -- The right side of a system, as matrices.
 ---@param name string
