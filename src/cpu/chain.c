@@ -270,8 +270,11 @@ void close_chain_on(StepPlanner *p, const Location *value) {
 
 bool ends_chain(const StepPlanner *p, const Location *value) {
   const Chain *c = p->chain;
-  return c && is_spent(p, value) && value->buffer->port == c->ports.count &&
-         shape_size(&value->shape) == c->rows * c->columns;
+  if (!c || !is_spent(p, value) || value->buffer->port != c->ports.count) return false;
+  // It may have been reshaped since, and the chain's rows must still be its last axes.
+  int columns = 1;
+  for (int axis = value->shape.rank; axis-- > 0 && columns < c->columns;) columns *= value->shape.sides[axis];
+  return columns == c->columns && shape_size(&value->shape) == c->rows * c->columns;
 }
 
 void store_chain(StepPlanner *p, const TileAccess *store) {

@@ -55,6 +55,28 @@ end
 
 describe("a chain on the CPU", function()
   local INTEGERS = { dtype = "i32", device = "cpu" }
+
+  it("goes on through a reshape, and stores what has been reshaped", function()
+    local x = gpu.array(grid(12, 128, function(i, j) return (i - 1) * 128 + j end), INTEGERS)
+    for _, shape in ipairs { { 6, 256 }, { 24, 64 }, { 16, 96 }, { 1, 1536 }, { 512, 3 } } do
+      local rows, columns = table.unpack(shape)
+      for more = 0, 1 do
+        local adds = more == 1
+        local out = gpu.zeros({ rows, columns + 5 }, INTEGERS):slice(2, 1, columns)
+        local kernel = gpu.kernel(function()
+          local doubled = (x:load({ 1, 1 }, { 12, 128 }) * 2):reshape(shape)
+          if adds then doubled = doubled + out:load({ 1, 1 }, shape) + 1 end
+          out:store({ 1, 1 }, doubled)
+        end)
+        kernel:launch(1)
+        assert.are.same(
+          grid(rows, columns, function(i, j) return 2 * ((i - 1) * columns + j) + more end),
+          out:totable()
+        )
+      end
+    end
+  end)
+
   for _, sides in ipairs { { 1, 2100 }, { 2, 1088 }, { 6, 288 }, { 24, 96 }, { 70, 32 }, { 40, 27 }, { 2, 16 } } do
     local TM, TN = table.unpack(sides)
     it(("is right for tiles of %d x %d, whole or cut short"):format(TM, TN), function()
