@@ -111,8 +111,9 @@ return function(buffers, nodes)
     local buffer = node.targets[1].buffer
     node.family = root_of(buffer)
     local is_exact = EXACT[node.op] and node.inputs[1].buffer.dtype == buffer.dtype
+    local is_passed_on = not buffer.must_be_stored and #buffer.writes == 1 and buffer.reader_count == 1
     node.is_held = node.kind == "map"
-      and (is_exact or not buffer.must_be_stored and #buffer.writes == 1 and buffer.reader_count == 1 and buffer.is_read_smoothly)
+      and (is_exact or is_passed_on and buffer.is_read_smoothly)
       and buffer.dtype:find "f16" ~= nil
   end
 end

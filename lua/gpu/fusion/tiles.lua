@@ -2,7 +2,6 @@
 --
 -- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
 -- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
-local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
@@ -240,7 +239,8 @@ end
 -- addresses and shuffles, but with much arithmetic they only use up registers, and take long to compile.
 ---@return integer threads, integer each
 local function block_for(group, chosen, held, run, work)
-  if group.has_windows then return table.unpack(#group.axes > 2 and { 2 * THREADS, 16 } or { THREADS, 8 }) end
+  if group.has_windows and #group.axes > 2 then return 2 * THREADS, 16 end
+  if group.has_windows then return THREADS, 8 end
   local each, looped =
     work <= LIGHT // 2 and 16 or work <= HEAVY and 8 or 4, run / (group.extents[group.part_axis] or 1)
   for axis in pairs(chosen.looped) do
