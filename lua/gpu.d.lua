@@ -179,6 +179,8 @@
 ---@field attention fun(q: gpu.Array, k: gpu.Array, v: gpu.Array, options?: gpu.Attending): gpu.Array
 --- The counts in bins of equal width.
 ---@field histogram fun(x: gpu.Array, bins: integer, low: number, high: number, options?: gpu.Out): gpu.Array
+--- A network's convolution, with channels last and weights {out, side..., in}.
+---@field conv fun(x: gpu.Array, weights: gpu.Array, options?: gpu.Convolving): gpu.Array
 --- The weighted sum around each element, in each channel.
 ---@field conv2d fun(image: gpu.Array, weights: gpu.Array|number[][], options?: gpu.Pad|gpu.Out): gpu.Array
 --- The variance. For a sample's, give correction = 1.
@@ -247,6 +249,8 @@
 --- Interpolated to that size, with channels last.
 ---@field resize fun(x: gpu.Array, size: gpu.Shape, options?: { mode: ("linear"|"nearest")? }|gpu.Out): gpu.Array
 
+---@alias gpu.Sliding { stride: gpu.Shape?, padding: (integer|"same"|table)?, dilation: gpu.Shape? }
+---@alias gpu.Convolving gpu.Sliding|{ groups: integer?, tf32: boolean?, out: gpu.Array? }
 ---@alias gpu.Pooling { stride: gpu.Shape?, padding: gpu.Shape?, out: gpu.Array? }
 ---@alias gpu.Pool fun(x: gpu.Array, size: gpu.Shape, options?: gpu.Pooling): gpu.Array
 ---@alias gpu.Attending { causal: boolean?, scale: number?, length: gpu.Array?, out: gpu.Array? }

@@ -1,11 +1,14 @@
 -- Matrix products with what gpu.fuse joins to them. Whatever would be slower inside the product's kernel is launched
 -- by itself.
 local core = require "gpu.core"
+local epilogue = require "gpu.kernels.epilogue"
 local gpu = require "gpu"
 local kernel = require "gpu.kernels.matmul.kernel"
 local operands = require "gpu.arrays.operands"
 local plans = require "gpu.kernels.matmul.plans"
 local rows = require "gpu.arrays.rows"
+
+local described, with_operands = epilogue.described, epilogue.with_operands
 
 local FEWEST_STAGES = 3 -- that each of the products in one launch must have room for
 local FEW_ROWS_ON_CPU = 12
@@ -25,26 +28,6 @@ local RESCALING = { f32 = 2.0 ^ 100, f64 = 2.0 ^ 600 } -- brings any square that
 ---@field norm { weight: gpu.Array?, eps: number }? the left operand is gpu.rms_norm of `a`, after any prologue
 
 -- ---- In the kernel
-
----@class gpu.FusedOperand
----@field value (gpu.Array|number)? nil if it is the result numbered `out`
----@field out integer?
----@field repeats boolean[]? by axis, for an array
-
--- Appends the operands' tiles to `values`, and gives them all.
-local function with_operands(values, list, load, outs)
-  for _, operand in ipairs(list) do
-    -- Not by `and` and `or`, to which a tile of bools would be a condition.
-    if operand.out then
-      values[#values + 1] = load(outs[operand.out])
-    elseif operand.repeats then
-      values[#values + 1] = load(operand.value, table.unpack(operand.repeats))
-    else
-      values[#values + 1] = operand.value
-    end
-  end
-  return table.unpack(values)
-end
 
 -- A norm's factor is applied to the sums, so that no load waits for it. As in gpu.rms_norm, a row whose squares are out
 -- of range is done again, scaled.
@@ -81,23 +64,6 @@ local function finish(fusion, outs, sums, load)
 end
 
 -- ---- On the host
-
----@param list (gpu.Array|number)[]?
----@param outs gpu.Array[]
----@return gpu.FusedOperand[], boolean in_place
-local function described(list, outs)
-  local result, in_place = {}, false
-  for n, x in ipairs(list or {}) do
-    result[n] = { value = x, repeats = core.is_array(x) and { #x == 1, x.shape[2] == 1 } or nil }
-    for number, out in ipairs(outs) do
-      -- The compiler can then tell that each element is read where it is written.
-      if core.overlap(out, false, x) and not core.overlap(out, true, x) and x.dtype == out.dtype then
-        result[n], in_place = { out = number }, true
-      end
-    end
-  end
-  return result, in_place
-end
 
 -- Each product that lies beside others has loads of its own, which share the block's memory and cannot be multicast.
 ---@param plan gpu.MatmulPlan

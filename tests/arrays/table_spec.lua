@@ -58,6 +58,7 @@ local AFTER_MATRIX = {
   max_pool = { { 2 } },
   avg_pool = { { 2 } },
   resize = { { 3 } },
+  conv = { gpu.ones { 1, 1, 2 } },
   conv2d = { { { 1 } } },
 }
 

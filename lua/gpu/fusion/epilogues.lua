@@ -1,5 +1,5 @@
--- Joins the steps round matrix products and attention to them: elementwise work on their results, what prepares a thin
--- product's left operand, and other products of that operand.
+-- Joins the steps round matrix products, attention and convolutions to them: elementwise work on their results, what
+-- prepares a thin product's left operand, and other products of that operand.
 local expressions = require "gpu.fusion.expressions"
 local finishing = require "gpu.fusion.finishing"
 local lists = require "gpu.fusion.lists"
@@ -8,6 +8,7 @@ local regions = require "gpu.fusion.regions"
 local MOST_SIBLINGS, MOST_OPERANDS = 3, 12
 local FARTHEST = 16 -- the most steps that one is moved past
 local THIN = 16
+local TAKE_EPILOGUES = lists.set_of_words "attention conv" -- the calls that do, beside products
 
 -- The access as a region of that shape, in which `place` says where each point of the group is.
 ---@param group fusion.Group
@@ -94,14 +95,14 @@ local function are_siblings(a, b)
   return x.buffer == y.buffer and regions.same(x, y) and a.tf32 == b.tf32
 end
 
--- The product or attention whose result only this load reads.
+-- The product or such call whose result only this load reads.
 ---@param load fusion.Value
 ---@return fusion.Node?
 local function sole_source(load)
   local buffer = load.buffer
   if not buffer.is_new or buffer.is_wanted or #buffer.writes > 1 or #buffer.readers > 1 then return nil end
   local node = buffer.writes[1]
-  return (node.kind == "product" or node.call.name == "attention") and node or nil
+  return (node.kind == "product" or TAKE_EPILOGUES[node.call.name]) and node or nil
 end
 
 ---@param a fusion.Node
@@ -114,7 +115,7 @@ local function are_twins(a, b)
     and regions.same_list(a.targets[1].shape, b.targets[1].shape)
 end
 
--- The group becomes the product or the attention, which is delayed until then.
+-- The group becomes the product or the call, which is delayed until then.
 ---@param steps fusion.Step[]
 ---@param group fusion.Group
 local function take_epilogue(steps, group)
@@ -130,8 +131,9 @@ local function take_epilogue(steps, group)
   end
   local epilogue = place and as_function(group, sums, place, sources[1].targets[1].shape)
   if not epilogue then return end
-  group.kind, group.epilogue, group.sources = sources[1].kind == "call" and "attention" or "product", epilogue, sources
-  group.reason = group.reason or "a product or attention takes only elementwise work with it"
+  group.kind = sources[1].kind == "call" and sources[1].call.name or "product"
+  group.epilogue, group.sources = epilogue, sources
+  group.reason = group.reason or "a product, attention or convolution takes only elementwise work with it"
   for _, node in ipairs(sources) do
     absorb(group, node.step)
     node.step = group
@@ -188,8 +190,8 @@ local function take_prologue(steps, index)
   end
 end
 
--- A step that another has absorbed is left with the kind "nothing". One of the kind "product" or "attention" gets its
--- `sources`, and perhaps `epilogue`, `prologue`, `norm` and another left operand, `a`.
+-- A step that another has absorbed is left with the kind "nothing". One of the kind "product", "attention" or
+-- "conv" gets its `sources`, and perhaps `epilogue`, `prologue`, `norm` and another left operand, `a`.
 ---@param steps fusion.Step[]
 return function(steps)
   local has_any = false

@@ -221,7 +221,7 @@ function LAUNCHERS.group(group, plan)
   end
 end
 
--- ---- Products and attention
+-- ---- Products, attention and convolutions
 
 -- A product's operand says by an extent of 1 that it repeats.
 local function narrowed(operands)
@@ -304,6 +304,19 @@ function LAUNCHERS.attention(step, plan)
     step,
     { reads = only_regions(epilogue.operands, only_regions(node.inputs)), writes = epilogue.outs, run = run }
   )
+end
+
+function LAUNCHERS.conv(step, plan)
+  local node, epilogue, jobs = step.sources[1], step.epilogue, require "gpu.kernels.conv.jobs"
+  local position, f, convolve = node.call.position, epilogue.f, require "gpu.kernels.conv.convolve"
+  local operands, outs = pack(narrowed(epilogue.operands)), pack(epilogue.outs)
+  local function run(arrays)
+    local job = jobs(core.arguments(arrays, position))
+    job.epilogue, job.operands, job.outs = f, { bind(arrays, operands) }, { bind(arrays, outs) }
+    convolve(job)
+  end
+  local reads = only_regions(epilogue.operands, only_regions(node.inputs))
+  add(plan, step, { reads = reads, writes = epilogue.outs, run = run })
 end
 
 ---@param step fusion.Step

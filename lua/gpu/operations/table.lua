@@ -290,6 +290,7 @@ return {
   matmul = { host = "gpu.kernels.matmul", fusion = "product" },
   allclose = { kernel = false, host = COMPOSED },
   attention = { kernel = false, host = "gpu.kernels.attention", fusion = "attention" },
+  conv = { kernel = false, host = "gpu.kernels.conv", fusion = "call" },
   conv2d = { kernel = false, host = "gpu.kernels.conv2d", fusion = "call" },
   dot = { kernel = false, host = "gpu.kernels.dot" },
   histogram = { kernel = false, host = "gpu.kernels.histogram", fusion = "call" },
