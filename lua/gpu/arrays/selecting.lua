@@ -1,14 +1,17 @@
--- Radix select: the k entries of each line that sorting would put first, in the order of their indices.
+-- Radix select: the k entries of each line that sorting would put first, in the order of their indices; or the k-th.
 --
 -- The k-th key is found a byte at a time, from the highest. Each pass counts the next digits of the keys that agree
 -- with it so far. Then every tile counts its keys that are less and equal, and from a scan of those packs its share.
 local core = require "gpu.core"
 local gpu = require "gpu"
+local groups = require "gpu.arrays.large.groups"
+local lines = require "gpu.arrays.lines"
 local order = require "gpu.tile.order"
 
 local selecting = {}
 
 local DIGITS, TILE = 256, 4096
+local LANES, HELD, MOST_WARPS = 32, 32, 16 -- the threads of a warp, and the keys of 32 bits that each holds
 
 -- The arrays have the shape {outer, inner, ...}.
 local function own_line(x) return x[gpu.bid(2)][gpu.bid(3)] end
@@ -75,23 +78,77 @@ local pack = gpu.kernel(function(to, totals, records, x, descending, k)
   own_line(to.indices):scatter(places, gpu.astype((step - 1) * TILE, "i32") + gpu.arange(TILE, "i32"), chosen)
 end, { name = "select_pack" })
 
+---@param x gpu.Array of the shape {outer, inner, length}
+---@return gpu.Array records, integer[] grid
+local function count_passes(x, descending, k)
+  local outer, inner, length = table.unpack(x.shape)
+  local grid, passes = { gpu.cdiv(length, TILE), outer, inner }, core.element_bytes[x.dtype]
+  local records = gpu.zeros({ outer, inner, passes + 1, LESS }, { dtype = "i64", device = x.device })
+  for pass = 1, passes do
+    count_digits:launch(grid, records, x, descending, k, pass)
+  end
+  return records, grid
+end
+
 ---@param to gpu.Entries of the shape {outer, inner, k}
 ---@param x gpu.Array of the shape {outer, inner, length}, with lines shorter than 2^31
 ---@param descending boolean
 function selecting.first(to, x, descending)
-  local outer, inner, length = table.unpack(x.shape)
   local packed <close> = x.strides[3] ~= 1 and x:clone() or nil -- since it is read many times
-  local k, passes, placement = to.values.shape[3], core.element_bytes[x.dtype], { dtype = "i64", device = x.device }
-  local grid = { gpu.cdiv(length, TILE), outer, inner }
-  local records <close> = gpu.zeros({ outer, inner, passes + 1, LESS }, placement)
-  local chosen_counts <close> = gpu.empty({ outer, inner, grid[1] }, placement)
+  local k = to.values.shape[3]
   x = packed or x
-  for pass = 1, passes do
-    count_digits:launch(grid, records, x, descending, k, pass)
-  end
+  local records <close>, grid = count_passes(x, descending, k)
+  local chosen_counts <close> = gpu.empty({ grid[2], grid[3], grid[1] }, { dtype = "i64", device = x.device })
   count_chosen:launch(grid, chosen_counts, records, x, descending, k)
   local totals <close> = chosen_counts:cumsum(3)
   pack:launch(grid, to, totals, records, x, descending, k)
+end
+
+-- ---- The k-th alone
+
+local read_record = gpu.kernel(function(out, records, k)
+  local record = own_line(records)
+  local key = gpu.astype(progress(record, #record, k), order.key_bits(out.dtype) == 64 and "u64" or "u32")
+  own_line(out)[1] = order.value(key, out.dtype)
+end, { name = "select_kth" })
+
+-- A tile holds whole lines, and the key is found a bit at a time: it is the greatest with fewer than k below it.
+local bisect = gpu.kernel(function(out, x, shape, k)
+  local index = { gpu.bid(1), 1, gpu.bid(2) }
+  local keys = order.or_last(x:inside(index, shape), order.key(x:load(index, shape, { pad = 0 }), false))
+  local found = gpu.zeros({ shape[1], 1, shape[3] }, keys.dtype)
+  for bit = order.key_bits(x.dtype) - 1, 0, -1 do
+    local tried = found | gpu.astype(1 << bit, keys.dtype)
+    found = gpu.where(keys:lt(tried):astype("i32"):reduce(2, add, 0):lt(gpu.astype(k, "i32")), tried, found)
+  end
+  out:store(index, order.value(found, x.dtype))
+end, { name = "select_bisect" })
+
+-- What sorting would put at place k of each line.
+---@param x gpu.Array of the shape {outer, length, inner}
+---@param k integer
+---@return gpu.Array of the shape {outer, 1, inner}
+function selecting.kth(x, k)
+  local outer, length, inner = table.unpack(x.shape)
+  local out = gpu.empty({ outer, 1, inner }, { dtype = x.dtype, device = x.device })
+  if out.size == 0 then return out end
+  local in_warp = LANES * HELD // (core.element_bytes[x.dtype] == 8 and 2 or 1)
+  -- Lines that lie side by side are held so only if threads need not share them.
+  local is_across = inner > 1 and length <= HELD
+  local turned = x:permute { 1, 3, 2 }
+  local packed <close> = not is_across and turned.strides[3] ~= 1 and turned:clone() or nil
+  if length > MOST_WARPS * in_warp then
+    local records <close> = count_passes(packed or turned, false, k)
+    read_record:launch({ 1, outer, inner }, out:permute { 1, 3, 2 }, records, k)
+    return out
+  end
+  if packed then x = packed:reshape { outer * inner, length, 1 } end
+  local side = math.max(groups.covering(length, length), 4)
+  local shape, target = { 1, side, 1 }, out:reshape { #x, 1, x.shape[3] }
+  shape[is_across and 3 or 1] = is_across and 4 * LANES or math.max(in_warp // side, 1)
+  local grid = lines.grid(x, shape)
+  bisect:launch({ grid[1], grid[3], warps = is_across and 4 or math.max(side // in_warp, 1) }, target, x, shape, k)
+  return out
 end
 
 return selecting

@@ -6,6 +6,7 @@ local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
 local lines = require "gpu.arrays.lines"
+local marks = require "gpu.arrays.marks"
 local operands = require "gpu.arrays.operands"
 local order = require "gpu.tile.order"
 local side_for = require("gpu.arrays.elementwise").side_for
@@ -19,26 +20,26 @@ local MANY_ELEMENTS = 1 << 18 -- from here on, the work takes longer than its la
 
 ---@class gpu.Entries
 ---@field values gpu.Array
----@field indices gpu.Array? if they are not 1, 2, 3, ...
+---@field indices gpu.Array? a source without them has 1, 2, 3, ..., and a target does not want them
 
 local function index_dtype(length) return length < (1 << 31) - TILE and "i32" or "i64" end
 
 ---@param shape integer[]
 ---@param like gpu.Array
----@param length integer of the lines that the indices point into
+---@param length integer? of the lines that the indices point into, if there are any
 ---@return gpu.Entries
 local function scratch(shape, like, length)
   local device = like.device
   return {
     values = gpu.empty(shape, { dtype = like.dtype, device = device }),
-    indices = gpu.empty(shape, { dtype = index_dtype(length), device = device }),
+    indices = length and gpu.empty(shape, { dtype = index_dtype(length), device = device }),
   }
 end
 
 ---@param entries gpu.Entries
 local function release(entries)
   entries.values:free()
-  entries.indices:free()
+  if entries.indices then entries.indices:free() end
 end
 
 -- ---- Within tiles
@@ -114,6 +115,11 @@ local move_runs = gpu.kernel(function(to, from, counts, totals, holding, descend
   local function own_column(x) return own_line(x):transpose()[step]:load(1, DIGITS) end
   local values, inside = line:load(step, TILE, { pad = 0 }), line:inside(step, TILE)
   local indices = from.indices and own_line(from.indices):load(step, TILE, { pad = 0 })
+  -- Labels and counts have bytes that are the same in all. Such a tile is one run already.
+  local digit = not to.indices and digits_of(line[(step - 1) * TILE + 1], true, descending, shift) + 1
+  if digit and own_line(counts)[digit][step] == TILE then
+    return own_line(to.values):store_at(own_line(totals)[digit][step] - (TILE - 1), values)
+  end
   local distances = own_column(totals) - own_column(counts):scan(1, add, 0)
 
   local tags = digits_of(values, inside, descending, shift) << 16 | (place - 1):astype "u32"
@@ -127,6 +133,7 @@ local move_runs = gpu.kernel(function(to, from, counts, totals, holding, descend
   if target.dtype == "i32" then target = (target - 1 & 0x7FFFFFFF):astype "i64" + 1 end
   local wanted = { outside = "drop" }
   own_line(to.values):scatter(target, values:take(origin), wanted)
+  if not to.indices then return end
   indices = indices and indices:take(origin) or ((step - 1) * TILE + origin:astype "i64"):astype(distances.dtype)
   own_line(to.indices):scatter(target, indices, wanted)
 end, { name = "move_runs" })
@@ -151,8 +158,11 @@ local function sort_across_tiles(to, from, descending, longest)
   local counts <close> = gpu.zeros({ passes, table.unpack(shape) }, { dtype = index_dtype(longest), device = x.device })
   local wholes, spares = {}, {} -- the passes between the first and the last go to and fro; lines start on whole vectors
   for k = 1, math.min(passes - 1, 2) do
-    wholes[k] = scratch({ outer, inner, gpu.cdiv(length, groups.VECTOR) * groups.VECTOR }, x, longest)
-    spares[k] = { values = wholes[k].values:slice(3, 1, length), indices = wholes[k].indices:slice(3, 1, length) }
+    wholes[k] = scratch({ outer, inner, gpu.cdiv(length, groups.VECTOR) * groups.VECTOR }, x, to.indices and longest)
+    spares[k] = {}
+    for field, whole in pairs(wholes[k]) do
+      spares[k][field] = whole:slice(3, 1, length)
+    end
   end
   from = turned(from)
   for pass = 1, passes do
@@ -243,6 +253,22 @@ end
 function sorting.topk(x, k, axis, options)
   axis, options = operands.axis_and_options(axis, options, "out")
   return run("topk", x, axis, operands.integer("topk", k, "k"), true, options.out)
+end
+
+-- The values alone, in order along the last axis, which on a GPU is less to move.
+---@param x gpu.Array
+---@return gpu.Array
+function sorting.values(x)
+  local length = x.shape[x.ndim]
+  if x.device == "cpu" or length <= TILE or x.size == 0 or marks.of(x) then return (x:sort()) end
+  local values = gpu.empty(x.shape, { dtype = x.dtype, device = x.device })
+  sort_across_tiles(
+    { values = lines.fold(values, x.ndim, x.ndim) },
+    { values = lines.fold(x, x.ndim, x.ndim) },
+    false,
+    length
+  )
+  return values
 end
 
 return sorting

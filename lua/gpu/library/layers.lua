@@ -64,73 +64,71 @@ local function spatial(name, x, size)
   return for_each_axis(name, size, count, "the size", 1), x.ndim - 1 - count
 end
 
--- The windows of x, and the axes that run through one.
----@return gpu.Array, integer[]
-local function windows(name, x, size, options, pad)
+-- The window along each axis that has one, and the shape of the result.
+---@return table<integer, gpu.Window>, integer[]
+local function windows_of(name, x, size, options)
   local sizes, leading = spatial(name, x, size)
   local strides = for_each_axis(name, options.stride or sizes, #sizes, "the stride", 1)
-  local padding, widths, axes = for_each_axis(name, options.padding or 0, #sizes, "the padding", 0), {}, {}
-  for axis, extent in ipairs(x.shape) do
-    local side = sizes[axis - leading]
-    widths[axis] = padding[axis - leading] or 0
-    if side and (widths[axis] > side // 2 or side > extent + 2 * widths[axis]) then
+  local paddings, windows, shape = for_each_axis(name, options.padding or 0, #sizes, "the padding", 0), {}, x.shape
+  for k, side in ipairs(sizes) do
+    local extent, padding = shape[leading + k], paddings[k]
+    if padding > side // 2 or side > extent + 2 * padding then
       local rule = "it must fit the padded axis, and the padding be at most half of it"
-      operands.fail(name, "a window of %d on an axis of %d, padded by %d: %s", side, extent, widths[axis], rule)
+      operands.fail(name, "a window of %d on an axis of %d, padded by %d: %s", side, extent, padding, rule)
+    end
+    windows[leading + k] = { size = side, stride = strides[k], padding = padding }
+    shape[leading + k] = (extent + 2 * padding - side) // strides[k] + 1
+  end
+  return windows, shape
+end
+
+-- Windows that lie apart, as in global pooling, are a reduction of a view, which joins the work round it.
+---@param reduction "max"|"mean"
+local function pooled(name, reduction, x, size, options, pad, dtype)
+  options = operands.options(options, "stride, padding, out")
+  local windows, shape = windows_of(name, x, size, options)
+  local area, are_apart, axes = 1, true, {}
+  for _, window in pairs(windows) do
+    area, are_apart = area * window.size, are_apart and window.padding == 0 and window.stride >= window.size
+  end
+  if not are_apart then
+    local result = operands.result(name, options.out, shape, dtype, x)
+    require("gpu.library.resampling").pool(result, x, windows, pad, reduction == "mean" and area or nil)
+    return operands.deliver(result, options.out)
+  end
+  for axis in ipairs(shape) do
+    if windows[axis] then
+      x = x:windows(axis, windows[axis].size, windows[axis].stride)
+      axes[#axes + 1] = x.ndim
     end
   end
-  if math.max(table.unpack(padding)) > 0 then x = x:pad(widths, { pad = pad }) end
-  for k, side in ipairs(sizes) do
-    x = x:windows(leading + k, side, strides[k])
-    axes[k] = x.ndim
-  end
-  return x, axes
+  return common.deliver(name, common.as(gpu[reduction](x, axes, { keep = false }), dtype), options.out)
 end
 
 function layers.max_pool(x, size, options)
-  options = operands.options(options, "stride, padding, out")
   local dtype = operands.array("max_pool", x).dtype
   local least = operands.is_float(dtype) and -math.huge or dtype == "bool" and 0 or gpu.iinfo(dtype).min
-  local view, axes = windows("max_pool", x, size, options, least)
-  return common.deliver("max_pool", view:max(axes, { keep = false }), options.out)
+  return pooled("max_pool", "max", x, size, options, least, dtype)
 end
 
 function layers.avg_pool(x, size, options)
-  options = operands.options(options, "stride, padding, out")
-  local view, axes = windows("avg_pool", x, size, options, 0)
-  return common.deliver("avg_pool", common.as(view:mean(axes, { keep = false }), common.float_dtype(x)), options.out)
-end
-
--- The centre of element i, from 0, lies at (i + 1/2) * from / to - 1/2 in the source. In integers that is exact.
----@param x gpu.Array
----@param axis integer
----@param to integer
----@param mode string
----@return gpu.Array
-local function resized(x, axis, to, mode)
-  local from = x.shape[axis]
-  local centres = gpu.arange(1, 2 * to, 2, { device = x.device }) * from
-  if mode == "nearest" then return x:take(centres // (2 * to) + 1, axis) end
-  centres = (centres - to):clamp(0, (from - 1) * 2 * to)
-  local below, dtype = centres // (2 * to) + 1, x.dtype == "f64" and "f64" or "f32"
-  local share = (centres % (2 * to)):astype(dtype) / (2 * to)
-  for _ = axis + 1, x.ndim do
-    share = share:unsqueeze(-1)
-  end
-  local first, second = common.floats(x:take(below, axis)), common.floats(x:take((below + 1):minimum(from), axis))
-  return gpu.where(share:eq(0), first, first * (1 - share) + second * share)
+  return pooled("avg_pool", "mean", x, size, options, 0, common.float_dtype(operands.array("avg_pool", x)))
 end
 
 function layers.resize(x, size, options)
   options = operands.options(options, "mode, out")
-  local mode, result = common.choice("resize", options, "mode", "linear", "nearest"), x
+  local is_linear = common.choice("resize", options, "mode", "linear", "nearest") == "linear"
   local sizes, leading = spatial("resize", x, size)
+  local shape = x.shape
   for k, to in ipairs(sizes) do
-    if x.shape[leading + k] == 0 then
+    if shape[leading + k] == 0 then
       operands.fail("resize", "axis %s is empty, so there is nothing to resize", core.show(leading + k))
     end
-    result = resized(result, leading + k, to, mode)
+    shape[leading + k] = to
   end
-  return common.deliver("resize", mode == "linear" and common.as(result, common.float_dtype(x)) or result, options.out)
+  local result = operands.result("resize", options.out, shape, is_linear and common.float_dtype(x) or x.dtype, x)
+  require("gpu.library.resampling").resize(result, x, leading + 1, is_linear)
+  return operands.deliver(result, options.out)
 end
 
 return layers

@@ -4,6 +4,7 @@ local core = require "gpu.core"
 local gpu = require "gpu"
 local masks = require "gpu.library.masks"
 local operands = require "gpu.arrays.operands"
+local sorting = require "gpu.arrays.sorting"
 
 local searching = {}
 
@@ -21,22 +22,19 @@ end
 ---@param after_equals boolean
 ---@return gpu.Array
 function searching.search(sorted, length, values, starts, after_equals)
-  local steps = 0
-  while length >> steps > 0 do
-    steps = steps + 1
-  end
-  local function search(value, start, last, bits)
-    local count = gpu.where(value:eq(value), 0, 0):astype "i64"
-    for bit = bits - 1, 0, -1 do
-      local probe = count + (1 << bit)
-      local item = sorted:gather(start + probe, { pad = 0 })
+  -- The answer lies from `count` to `count + left`. Steps of powers of two would all meet in a few sets of the cache.
+  local function search(value, start, left, integers)
+    local count = gpu.where(value:eq(value), 0, 0):astype(integers)
+    while left > 0 do
+      local probe = count + gpu.astype(left - left // 2, integers)
+      local item = sorted:gather(start + probe:astype "i64", { pad = 0 })
       local precedes = item:lt(value) | value:isnan() & ~item:isnan()
       if after_equals then precedes = item:le(value) | value:isnan() end
-      count = gpu.where(precedes & probe:le(last), probe, count)
+      count, left = gpu.where(precedes, probe, count), left // 2
     end
-    return count + 1
+    return count:astype "i64" + 1
   end
-  return (gpu.map(search, values, starts, length, steps))
+  return (gpu.map(search, values, starts, length, length < 1 << 32 and "u32" or "i64"))
 end
 
 function searching.searchsorted(sorted, values, options)
@@ -59,7 +57,7 @@ function searching.searchsorted(sorted, values, options)
   return common.deliver("searchsorted", places, options.out)
 end
 
--- The elements in order, their places, and where each run of equal ones starts.
+-- The elements in order, their places if those are needed, and where each run of equal ones starts.
 ---@param name string
 ---@param x gpu.Array
 ---@return gpu.Array sorted, gpu.Array order, gpu.Array is_first
@@ -67,7 +65,8 @@ local function runs(name, x, ...)
   if select("#", ...) > 0 then
     operands.fail(name, "it takes one array: for counts or indices use unique_counts, unique_inverse or unique_all")
   end
-  local sorted, order = common.flat(operands.array(name, x)):sort()
+  local needs_places = name == "unique_inverse" or name == "unique_all"
+  local sorted, order = (needs_places and gpu.sort or sorting.values)(common.flat(operands.array(name, x)))
   local earlier = sorted:slice(1, 1, -2)
   local differs = sorted:slice(1, 2):ne(earlier)
   if name == "unique" then differs = differs & earlier:eq(earlier) end

@@ -2,11 +2,15 @@
 local common = require "gpu.library.common"
 local core = require "gpu.core"
 local gpu = require "gpu"
+local groups = require "gpu.arrays.large.groups"
+local marks = require "gpu.arrays.marks"
 local operands = require "gpu.arrays.operands"
 
 local statistics = {}
 
 local KEEP = { keep = true }
+local LONGEST_HELD, RUN = 4096, 16 -- in elements: what a tile holds for a second reading, and a stretch of memory
+local MOST_SELECTED, SHORT = 3, 16 -- more quantiles than these, or those of short lines, are sooner found by a sort
 
 -- The elements as floats that lose no digits, and the result's dtype: that of `mean`, or f64 for a Lua number.
 ---@param x gpu.Array
@@ -19,6 +23,28 @@ local function working(x, axis, options)
   return x:astype((is_wide or core.element_bytes[x.dtype] > 2) and "f64" or "f32"), is_wide and "f64" or "f32"
 end
 
+-- The sums of squared distances from the mean.
+---@param x gpu.Array of f32 or f64
+---@param axes integer[]
+---@param is_contiguous boolean one of the axes runs along memory
+---@return gpu.Array
+local function squared_distances(x, axes, is_contiguous)
+  local _, length = common.extents(x, axes)
+  if x.dtype == "f64" or length * (is_contiguous and 1 or RUN) <= LONGEST_HELD or not groups.pays(x.size, x) then
+    local centred = x - x:mean(axes, KEEP)
+    return (centred * centred):sum(axes, KEEP)
+  end
+  -- One reading. Measured from a line's first element, the two terms cancel by at most the line's length, for which
+  -- f64 has bits to spare.
+  local first = x
+  for _, axis in ipairs(axes) do
+    first = first:slice(axis, 1, 1)
+  end
+  local moved = x:astype "f64" - first:astype "f64"
+  local total = moved:sum(axes, KEEP)
+  return ((moved * moved):sum(axes, KEEP) - total * total / length):maximum(0)
+end
+
 for _, name in ipairs { "var", "std" } do
   statistics[name] = function(x, axis, options)
     axis, options = operands.axis_and_options(axis, options, "correction, keep, out")
@@ -28,8 +54,11 @@ for _, name in ipairs { "var", "std" } do
     end
     local values, dtype = working(x, axis, options)
     local freedom = select(2, common.extents(x, axes)) - correction
-    local centred = values - values:mean(axes, KEEP)
-    local variance = (centred * centred):sum(axes, KEEP) / (freedom > 0 and freedom + 0.0 or 0 / 0)
+    local is_contiguous = false
+    for _, each in ipairs(axes) do
+      is_contiguous = is_contiguous or math.abs(x.strides[each]) == 1
+    end
+    local variance = squared_distances(values, axes, is_contiguous) / (freedom > 0 and freedom + 0.0 or 0 / 0)
     local result = name == "std" and variance:sqrt() or variance
     return common.reduced(name, common.as(result, dtype), axes, axis ~= nil, options)
   end
@@ -60,42 +89,81 @@ function statistics.logsumexp(x, axis, options)
   return common.reduced("logsumexp", common.as(shift + logarithm, dtype), axes, axis ~= nil, options)
 end
 
----@param sorted gpu.Array lines along the last axis, with any NaN last
----@param q number
----@return gpu.Array
-local function interpolate(sorted, q, axis, options)
-  local length = sorted.shape[sorted.ndim]
-  local function at(i) return working(sorted:slice(-1, i, i), axis, options) end
-  if length == 0 then
-    local none, dtype = working(sorted, axis, options)
-    return common.as(none:mean(-1), dtype)
+-- Each gives, for lines along axis 2 of 3, the elements that sorting would put at k and after it, and the last.
+---@alias gpu.Ranked fun(k: integer, wants_next: boolean): gpu.Array, gpu.Array?, gpu.Array
+
+---@return gpu.Ranked
+local function by_sorting(lines)
+  local sorted = require("gpu.arrays.sorting").values(lines:transpose()):transpose()
+  return function(k) return sorted:slice(2, k, k), sorted:slice(2, k + 1, k + 1), sorted:slice(2, -1) end
+end
+
+---@return gpu.Ranked
+local function by_selecting(lines)
+  if lines.dtype == "bool" then lines = lines:astype "u8" end
+  return function(k, wants_next)
+    local kth <close> = require("gpu.arrays.selecting").kth(lines, k)
+    local last = operands.is_float(lines.dtype) and lines:max(2) or kth:clone()
+    if not wants_next then return kth:clone(), nil, last end
+    local is_later = lines:gt(kth)
+    local greatest = common.constant(lines, operands.is_float(lines.dtype) and math.huge or gpu.iinfo(lines).max)
+    local is_tied = is_later:sum(2):lt(lines.shape[2] - k)
+    return kth:clone(), gpu.where(is_tied, kth, gpu.where(is_later, lines, greatest):min(2)), last
   end
-  local place = q * (length - 1)
-  local below, fraction = math.floor(place) + 1, place % 1.0
-  local result, dtype = at(below)
+end
+
+---@param ranked gpu.Ranked
+---@param place number from 0
+---@return gpu.Array
+local function interpolate(ranked, place, axis, options)
+  local fraction = place % 1.0
+  local below, above, last = ranked(math.floor(place) + 1, fraction > 0)
+  local result, dtype = working(below, axis, options)
   if fraction > 0 then
     -- The difference of the two could overflow.
-    local above = at(below + 1)
+    above = working(above --[[@as gpu.Array]], axis, options)
     result = gpu.where(result:eq(above), result, result * (1 - fraction) + above * fraction)
   end
-  local last = at(length)
+  last = working(last, axis, options)
   return common.as(gpu.where(last:isnan(), last, result), dtype)
+end
+
+-- As {outer, length, inner}, with these axes in the middle.
+---@param x gpu.Array
+---@param axes integer[]
+---@return gpu.Array
+local function lines_of(x, axes)
+  local before, after = {}, {}
+  for _, other in ipairs(common.other_axes(x, axes)) do
+    table.insert(#axes == 1 and other > axes[1] and after or before, other)
+  end
+  local shape = {}
+  for k, part in ipairs { before, axes, after } do
+    shape[k] = select(2, common.extents(x, part))
+  end
+  return common.reshaped(x:permute(common.joined(before, axes, after)), shape)
 end
 
 local function quantile(name, x, q, axis, options)
   axis, options = operands.axis_and_options(axis, options, "keep, out")
   local axes, is_list = common.axes(name, x, axis), type(q) == "table" and #q > 0
-  local others, kept, results = common.other_axes(x, axes), x.shape, {}
-  local shape = common.joined(common.extents(x, others), { (select(2, common.extents(x, axes))) })
-  local sorted = common.reshaped(x:permute(common.joined(others, axes)), shape):sort()
+  local lines, kept, results, fractions = lines_of(x, axes), x.shape, {}, is_list and q or { q or false }
+  local length = lines.shape[2]
+  -- Only a sort knows when a tile's padding matters.
+  local ranked = ((#fractions > MOST_SELECTED or length <= SHORT or marks.of(x)) and by_sorting or by_selecting)(lines)
   for k, reduced in ipairs(axes) do
     kept[reduced], axes[k] = 1, is_list and reduced + 1 or reduced
   end
-  for k, fraction in ipairs(is_list and q or { q or false }) do
+  for k, fraction in ipairs(fractions) do
     if type(fraction) ~= "number" or not (fraction >= 0 and fraction <= 1) then
       operands.fail(name, "q must be a number from 0 to 1, or a list of them, not %s", core.show(fraction or nil))
     end
-    results[k] = interpolate(sorted, fraction, axis, options):reshape(kept)
+    if length > 0 then
+      results[k] = interpolate(ranked, fraction * (length - 1), axis, options):reshape(kept)
+    else
+      local none, dtype = working(lines, axis, options)
+      results[k] = common.as(none:mean(2), dtype):reshape(kept)
+    end
   end
   return common.reduced(name, is_list and gpu.stack(results) or results[1], axes, axis ~= nil, options)
 end

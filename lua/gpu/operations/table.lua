@@ -276,7 +276,7 @@ return {
   cross_entropy = composed "layers",
   max_pool = composed "layers",
   avg_pool = composed "layers",
-  resize = composed "layers",
+  resize = { kernel = false, host = "gpu.library.layers", fusion = "call" },
 
   -- Grids and loops
   bid = { host = false, method = false },

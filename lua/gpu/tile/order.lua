@@ -82,6 +82,22 @@ function order.key(x, descending)
   return descending and key ~ all or key
 end
 
+-- The elements that rising keys stand for.
+---@param key Tile
+---@param dtype string
+---@return Tile
+function order.value(key, dtype)
+  if dtype == "bool" then return op.ne(key, 0) end
+  local bits, kind = order.key_bits(dtype), string.sub(dtype, 1, 1)
+  local sign = op.astype(1 << bits - 1, key.dtype)
+  if kind == "i" then
+    key = key ~ sign
+  elseif kind ~= "u" then
+    key = op.where(op.ge(key, sign), key ~ sign, ~key)
+  end
+  return op.bitcast(op.astype(key, "u" .. bits), dtype)
+end
+
 -- The keys where `real`, and elsewhere one that comes after them all.
 ---@param real Tile
 ---@param key Tile

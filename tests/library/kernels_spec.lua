@@ -1,0 +1,173 @@
+-- The library's own kernels, across their tiles, against plain Lua.
+local gpu = require "gpu"
+local plain = require "arrays.plain"
+local support = require "support"
+
+local same = plain.same
+
+local function quantile_of(q)
+  return function(line)
+    for i, x in ipairs(line) do
+      if x ~= x then return { x } end
+      line[i] = plain.number(x)
+    end
+    table.sort(line)
+    local place = q * (#line - 1)
+    local below, share = math.floor(place) + 1, place % 1
+    return { share == 0 and line[below] or line[below] * (1 - share) + line[below + 1] * share }
+  end
+end
+
+local function check_quantile(x, q, axis)
+  same(plain.along(x, axis, quantile_of(q)), x:quantile(q, axis), 1e-6, ("%s of %s"):format(q, x.dtype))
+end
+
+-- Applies a function of lines along axes 2 and 3 in turn, and gives the flat result.
+local function separably(x, ...)
+  for k, f in ipairs { ... } do
+    local values, shape = plain.along(x, k + 1, f), x.shape
+    shape[k + 1] = #values * shape[k + 1] // x.size
+    x = plain.array(shape, "f64", function(i) return values[i] end)
+  end
+  return x
+end
+
+local function pooled(size, stride, padding, combine, pad)
+  return function(line)
+    local result = {}
+    for first = 1 - padding, #line + padding - size + 1, stride do
+      local total = pad
+      for i = first, first + size - 1 do
+        total = combine(total, line[i] or pad)
+      end
+      result[#result + 1] = total
+    end
+    return result
+  end
+end
+
+local function check_max_pool(x, size, stride, padding)
+  local greatest = pooled(size, stride, padding, math.max, -math.huge)
+  same(separably(x, greatest, greatest), x:max_pool(size, { stride = stride, padding = padding }))
+end
+
+local function check_avg_pool(x, size, stride, padding)
+  local mean = pooled(size, stride, padding, function(total, each) return total + each / size end, 0)
+  same(separably(x, mean, mean), x:avg_pool(size, { stride = stride, padding = padding }), 1e-5)
+end
+
+local function resized(to, mode)
+  return function(line)
+    local result = {}
+    for i = 1, to do
+      local place = math.min(math.max((i - 0.5) * #line / to + 0.5, 1), #line)
+      local below = math.floor(place)
+      result[i] = mode == "nearest" and line[(2 * i - 1) * #line // (2 * to) + 1]
+        or line[below] + ((line[below + 1] or 0) - line[below]) * (place - below)
+    end
+    return result
+  end
+end
+
+local function check_resize(x, height, width, mode)
+  same(separably(x, resized(height, mode), resized(width, mode)), x:resize({ height, width }, { mode = mode }), 1e-5)
+end
+
+support.each_device("the library's kernels", function()
+  before_each(function() math.randomseed(1) end)
+
+  it("select quantiles of short, long and very long lines", function()
+    check_quantile(plain.reals { 19, 150 }, 0.5, 1)
+    check_quantile(plain.reals { 3, 1500 }, 0.3, 2)
+    check_quantile(plain.reals { 17001 }, 0.5, 1)
+  end)
+
+  it("find the distinct elements of a long line, some of whose bytes never vary", function()
+    local x, seen, want =
+      plain.array({ 9000 }, "i16", function(i) return math.random(i > 5000 and -90 or 1, 200) end), {}, {}
+    for _, value in ipairs(x:totable()) do
+      want[#want + 1], seen[value] = not seen[value] and value or nil, true
+    end
+    table.sort(want)
+    same(want, x:unique())
+  end)
+
+  it("pool and resize images of several tiles", function()
+    check_max_pool(plain.small({ 2, 19, 37, 8 }, "bf16"), 3, 2, 1)
+    check_resize(plain.reals { 2, 9, 30, 3 }, 13, 70, "linear")
+  end)
+end)
+
+plain.on_cpu("the library's kernels", function()
+  it("select quantiles of any dtype and strides", function()
+    for _, dtype in ipairs(plain.DTYPES) do
+      for _, x in ipairs(plain.views({ 17, 40 }, dtype)) do
+        check_quantile(x, 0.37, 2)
+        check_quantile(x, 0.5, 1)
+      end
+      check_quantile(plain.small({ 17000, 2 }, dtype), 0.11, 1)
+    end
+  end)
+
+  it("select among infinities, NaN and the limits of integers", function()
+    for _, length in ipairs { 5, 50, 20000 } do
+      local x = plain.reals({ 3, length }, "f64")
+      x[1][2], x[2][1], x[2][3], x[2][4] = plain.NAN, math.huge, math.huge, -math.huge
+      local limits = plain.array({ length }, "i64", function(i) return i > 2 and math.maxinteger or math.mininteger end)
+      for _, q in ipairs { 0, 0.1, 0.5, 0.99999, 1 } do
+        check_quantile(x, q, 2)
+        check_quantile(limits, q, 1)
+      end
+    end
+  end)
+
+  it("sort for many quantiles", function()
+    local x, qs = plain.reals { 2, 5000, 2 }, { 0, 0.2, 0.4, 0.9, 1 }
+    local got = x:quantile(qs, 2)
+    for k, q in ipairs(qs) do
+      same(plain.along(x, 2, quantile_of(q)), got[k], 1e-6)
+    end
+  end)
+
+  it("search lines of every short length", function()
+    for length = 0, 17 do
+      local sorted, values = plain.small({ length }, "i32"):sort(), gpu.arange(-5, 5)
+      local before, after = {}, {}
+      for k, value in ipairs(values:totable()) do
+        before[k], after[k] = 1, 1
+        for _, item in ipairs(sorted:totable()) do
+          before[k], after[k] = before[k] + (item < value and 1 or 0), after[k] + (item <= value and 1 or 0)
+        end
+      end
+      same(before, sorted:searchsorted(values))
+      same(after, sorted:searchsorted(values, { side = "right" }))
+    end
+  end)
+
+  it("pool and resize any strides and dtypes", function()
+    for _, dtype in ipairs { "f32", "f64", "i8", "u64" } do
+      for _, x in ipairs(plain.views({ 2, 9, 21, 3 }, dtype)) do
+        check_max_pool(x, 3, 2, 1)
+        check_avg_pool(x, 7, 1, 3)
+        check_resize(x, 4, 50, "linear")
+        check_resize(x, 20, 8, "nearest")
+      end
+    end
+    same(
+      { true, true, false },
+      gpu.array({ { true }, { false }, { false } }):max_pool({ 3 }, { stride = 1, padding = 1 })
+    )
+    check_resize(plain.reals { 1, 1, 70000, 1 }, 1, 40000, "linear")
+    assert.same({ 0, 2, 2, 3 }, gpu.empty({ 0, 4, 4, 3 }):max_pool(3, { stride = 2, padding = 1 }).shape)
+  end)
+end)
+
+support.each_gpu("the variance of a large array", function()
+  it("loses no digits to a large mean, or to a first element that lies far out", function()
+    local x = gpu.full({ 2, 1 << 19 }, 1e7)
+    x[1][5], x[2][1] = 1e7 + 1, 0
+    local share = (x.shape[2] - 1) / x.shape[2] ^ 2
+    local got = x:var(2):totable()
+    same({ 1, 1 }, { got[1][1] / share, got[2][1] / (1e14 * share) }, 1e-6)
+  end)
+end)
