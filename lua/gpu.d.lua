@@ -1,7 +1,7 @@
 ---@meta gpu
 -- The `gpu` module, for editors and the type checker. The prompt's `help` reads it too.
 
----@alias gpu.Dtype string bool i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 f8e4m3 f8e5m2
+---@alias gpu.Dtype string bool i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 f8e4m3 f8e5m2 c64 c128
 ---@alias gpu.Shape integer|integer[]
 ---@alias gpu.Placement gpu.Dtype|{ dtype: gpu.Dtype?, device: string?, pinned: boolean? }
 ---@alias gpu.Value any an array, a tile or a number; arrays and tiles have the fields and methods of gpu.Array
@@ -63,6 +63,11 @@
 ---@field asinh gpu.Unary # The inverse hyperbolic sine.
 ---@field acosh gpu.Unary # The inverse hyperbolic cosine.
 ---@field atanh gpu.Unary # The inverse hyperbolic tangent.
+---@field complex gpu.Binary # x + iy, as c64, or c128 from f64.
+---@field real gpu.Unary # The real part.
+---@field imag gpu.Unary # The imaginary part.
+---@field conj gpu.Unary # The complex conjugate.
+---@field angle gpu.Unary # The angle from the positive real axis, from -pi to pi.
 ---@field relu gpu.Unary # The greater of x and 0.
 ---@field silu gpu.Unary # x * sigmoid(x).
 ---@field gelu gpu.Unary # x times the standard normal distribution function of x.
@@ -90,7 +95,7 @@
 ---@field where fun(condition: gpu.Value, x: gpu.Value, y: gpu.Value, options?: gpu.Out): gpu.Value
 --- Converted: integers wrap, and floats saturate.
 ---@field astype fun(x: gpu.Value, dtype: gpu.Dtype, options?: gpu.Out): gpu.Value
---- The same bits, as another dtype of that size.
+--- The same bits, as another dtype. Between sizes, an array gives a view that gains or loses a last axis.
 ---@field bitcast fun(x: gpu.Value, dtype: gpu.Dtype, options?: gpu.Out): gpu.Value
 ---@field sum gpu.Reduce # The sum. A named axis stays, with extent 1, unless keep = false.
 ---@field prod gpu.Reduce # The product.
@@ -279,6 +284,10 @@
 ---@operator shr(any): gpu.Array
 ---@operator unm: gpu.Array
 ---@operator bnot: gpu.Array
+
+---@class gpu.Complex A complex number. It takes Lua's arithmetic and the elementwise operations.
+---@field re number # The real part.
+---@field im number # The imaginary part.
 
 ---@class gpu.Kernel
 ---@field launch fun(k: gpu.Kernel, grid: integer|table, ...: any) # Queues one run for each block of the grid.

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "front/builtin.h"
+#include "front/complex.h"
 #include "front/host.h"
 #include "front/loop.h"
 #include "front/table.h"
@@ -377,6 +378,7 @@ static Values run_constant(const Call *call) {
 
 static Values run_kind(const Call *call) {
   Value value = value_at(call->arguments, 0);
+  if (complex_kind(call->e, value)) return one_value(call->e, string_value(call->e, complex_kind(call->e, value)));
   bool is_tile = value.kind == VALUE_NODE && (!is_scalar(value.node) || !(value.node->type.weak || is_boolean(value)));
   return one_value(call->e, string_value(call->e, value.kind == VALUE_VIEW ? "view"
                                                   : is_tile                ? "tile"

@@ -1,6 +1,7 @@
 // Calls. Every call is inlined: the callee's edges are walked until all have returned.
 #include <string.h>
 
+#include "front/complex.h"
 #include "front/flow.h"
 #include "front/host.h"
 #include "front/mistakes.h"
@@ -116,6 +117,8 @@ Values eval_call(Eval *e, Value function, Values arguments) {
   }
   if (function.kind != VALUE_FUNCTION) fail_to_call(e, function, arguments);
   const Function *callee = function.function;
+  Value for_complex = callee->operation ? complex_operation(e, callee->operation, arguments) : NIL;
+  if (for_complex.kind == VALUE_FUNCTION) callee = for_complex.function;
   if (callee->operation && !callee->intrinsic) {
     Value operation = host_operation(e, callee->operation, true);
     if (operation.kind == VALUE_FUNCTION) callee = operation.function;

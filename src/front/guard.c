@@ -4,9 +4,9 @@
 #include <lauxlib.h>
 #include <string.h>
 
-#include "front/variants.h"
+#include "front/complex.h"
 
-enum { OUTLINE_INTEGER = LUA_NUMTYPES, OUTLINE_TRUE, OUTLINE_ARRAY };
+enum { OUTLINE_INTEGER = LUA_NUMTYPES, OUTLINE_TRUE, OUTLINE_ARRAY, OUTLINE_COMPLEX };
 
 // lua_dump writes a few bytes at a time, which is slow to hash.
 typedef struct CodeHash {
@@ -71,6 +71,9 @@ __attribute__((always_inline)) static inline Sight look_at_type(lua_State *L, co
     sight.outline = hash_bytes(bytes, length);
   } else if (type == LUA_TFUNCTION) {
     sight.outline = function_outline(L, front, index);
+  } else if (type == LUA_TTABLE && luaL_getmetafield(L, index, COMPLEX_FIELD)) {
+    lua_pop(L, 1);
+    sight.outline = OUTLINE_COMPLEX, sight.is_complex = true;
   }
   return sight;
 }

@@ -61,6 +61,7 @@ typedef struct Sight {
   uint64_t outline;
   Scalar number;
   const Strided *array;
+  bool is_complex; // a number: see complex.h
 } Sight;
 
 Sight guard_look(lua_State *L, const Front *front, int index);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "front/builtin.h"
+#include "front/complex.h"
 #include "front/host.h"
 #include "front/mistakes.h"
 #include "front/table.h"
@@ -92,9 +93,14 @@ static Value adopt_array(Eval *e, const Origin *origin, const Strided *array) {
   int index = e->arrays.count;
   if (index == MAX_ARRAYS)
     FAIL(e, "a kernel can use at most %d arrays, and '%s' is one more", MAX_ARRAYS, source->name);
+  if (array->dtype == DTYPE_C128 && array->rank == MAX_RANK)
+    FAIL(e, "a kernel cannot use a c128 array of more than %d axes", MAX_RANK - 1);
+  bool is_complex = dtype_is_complex(array->dtype);
+  Strided words = is_complex ? complex_words(array) : *array;
   Kernel *kernel = e->b.kernel;
   PUSH(e->scratch, e->arrays, *source);
-  PUSH(kernel->arena, kernel->arrays, (ArrayParameter){array->dtype, array->rank, .name = kept_name(e, source->name)});
+  PUSH(kernel->arena, kernel->arrays,
+       (ArrayParameter){words.dtype, words.rank, kept_name(e, source->name), .is_complex = is_complex});
   set_check(origin, TAKE_ARRAY, index);
 
   int64_t extents[MAX_RANK];
@@ -104,6 +110,7 @@ static Value adopt_array(Eval *e, const Origin *origin, const Strided *array) {
     add_pin(e, index, axis, extents[axis]);
     note_compile_time(e, source, axis, (uint64_t)extents[axis]);
   }
+  if (words.rank > array->rank) extents[array->rank] = 2;
   // Any later path may find it among the reads already made, so it goes where all can see it.
   Builder top = {kernel, kernel->body, kernel->body->first, e->b.where};
   return node_value(ir_view(&top, index, extents));
@@ -221,6 +228,26 @@ static Value adopt_object(Eval *e, Origin *origin, uint64_t outline) {
   return value;
 }
 
+static Value adopt_fixed(Eval *e, const char *name);
+static Value remember(Eval *e, const Host *from, const Guard *guard, Value value);
+
+// Gives a table of the host's one of the metatables of lua/gpu/tile/complex, in place of its own.
+static Value as_complex(Eval *e, Value table, const char *module) {
+  e->compile->front->host->require(state_of(e), module);
+  table.table->host->is_complex = true;
+  remember(e, table.table->host, &(Guard){.read = READ_METATABLE}, adopt_fixed(e, module));
+  return table;
+}
+
+// The table is the host's, since every path must see it.
+static Value adopt_complex_array(Eval *e, const Origin *origin, const Strided *array) {
+  Value words = adopt_array(e, origin, array);
+  lua_newtable(state_of(e));
+  Value table = adopt_fixed(e, origin->source.name);
+  table_find(e, table.table, string_value(e, "words"), true)->value = words;
+  return as_complex(e, table, "gpu.tile.complex.view");
+}
+
 // Pops the value.
 static Value adopt(Eval *e, Origin origin) {
   lua_State *L = state_of(e);
@@ -232,7 +259,9 @@ static Value adopt(Eval *e, Origin origin) {
 
   Value value = NIL;
   if (sight.array) {
-    value = adopt_array(e, &origin, sight.array);
+    value = (dtype_is_complex(sight.array->dtype) ? adopt_complex_array : adopt_array)(e, &origin, sight.array);
+  } else if (sight.is_complex) {
+    value = as_complex(e, adopt_object(e, &origin, sight.outline), "gpu.tile.complex.tile");
   } else if (type == LUA_TNUMBER) {
     value = adopt_number(e, &origin, sight.number, lua_isinteger(L, -1));
   } else if (type == LUA_TBOOLEAN) {
@@ -407,9 +436,9 @@ void host_compare(Eval *e, Host *object) {
 
 // ---- Libraries
 
-static Value library_operation(Eval *e, const char *name) {
+Value host_library_field(Eval *e, const char *module, const char *name) {
   lua_State *L = state_of(e);
-  e->compile->front->host->require(L, "gpu.tile");
+  e->compile->front->host->require(L, module);
   bool found = lua_getfield(L, -1, name) == LUA_TFUNCTION;
   lua_remove(L, -2);
   if (found) return adopt_fixed(e, name);
@@ -425,7 +454,7 @@ Value host_operation(Eval *e, const char *name, bool hidden_too) {
     for (const Intrinsic *own = own_operations; own->name; own++)
       if (!strcmp(own->name, name)) intrinsic = own;
     Value found = intrinsic ? function_value(COPY(e, Function, {.operation = intrinsic->name, .intrinsic = intrinsic}))
-                            : library_operation(e, name);
+                            : host_library_field(e, "gpu.tile", name);
     value = map_put(e->scratch, &e->operations, key, COPY(e, Value, found));
   }
   const Intrinsic *intrinsic = value->kind == VALUE_FUNCTION ? value->function->intrinsic : NULL;

@@ -13,7 +13,8 @@ struct Host {
   bool argument; // the numbers in it are run-time
   bool quiet;    // it is gputile's own, so its changes earn the user no warning
   bool compared;
-  uint64_t path; // how it was reached, which means the same in every attempt and launch
+  bool is_complex; // see complex.h
+  uint64_t path;   // how it was reached, which means the same in every attempt and launch
   const char *name, *type;
 };
 
@@ -26,6 +27,8 @@ Value host_property(Eval *e, Host *table, Read read);
 Values host_keys(Eval *e, Host *table);
 // Guards that the object stays distinct from the others whose identity has mattered.
 void host_compare(Eval *e, Host *object);
+// A function of one of the library's modules, or nil.
+Value host_library_field(Eval *e, const char *module, const char *name);
 // An intrinsic or a function of "gpu.tile", or nil.
 Value host_operation(Eval *e, const char *name, bool hidden_too);
 Value host_string_method(Eval *e, Value key);

@@ -1,6 +1,7 @@
 // Lua's operators. The builder has the rules for numbers and tiles; here are those for everything else.
 #include <string.h>
 
+#include "front/complex.h"
 #include "front/host.h"
 #include "front/table.h"
 
@@ -86,7 +87,9 @@ Node *operate_raw_equal(Eval *e, Value x, Value y) {
 Node *operate_equal(Eval *e, Value x, Value y) {
   Value result;
   bool distinct_tables = x.kind == VALUE_TABLE && y.kind == VALUE_TABLE && x.table != y.table;
-  if (distinct_tables && try_metamethod(e, "__eq", x, y, &result)) return truth_of(e, result);
+  bool compares_complex = (complex_kind(e, x) && (is_numeric(y) || y.kind == VALUE_OPTIONAL || complex_kind(e, y))) ||
+                          (complex_kind(e, y) && (is_numeric(x) || x.kind == VALUE_OPTIONAL));
+  if ((distinct_tables || compares_complex) && try_metamethod(e, "__eq", x, y, &result)) return truth_of(e, result);
   return operate_raw_equal(e, x, y);
 }
 

@@ -98,8 +98,11 @@ Node *to_index(const Call *call, Value value, bool allows_zero) {
 DType to_dtype(const Call *call, Value value) {
   DType dtype;
   if (value.kind == VALUE_STRING && strlen(value.string->bytes) == value.string->length &&
-      dtype_parse(value.string->bytes, &dtype))
+      dtype_parse(value.string->bytes, &dtype)) {
+    if (dtype_is_complex(dtype))
+      ir_fail(call->b, "%s: cannot give %s here; convert with :astype()", call->name, dtype_name(dtype));
     return dtype;
+  }
 #define X(enumerator, name, ...) " " name
   ir_fail(call->b, "%s: %s is not a dtype; the dtypes are the strings" DTYPES(X), call->name,
           value_text(call->e, value));

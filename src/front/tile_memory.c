@@ -1,6 +1,7 @@
 // Intrinsics that read and write arrays. Under a branch taken per element, only the elements that took it write.
 #include <string.h>
 
+#include "front/complex.h"
 #include "front/tile_arguments.h"
 
 enum { BY_TILE, BY_ELEMENT };
@@ -66,7 +67,7 @@ static bool spreads_to(const Node *x, const Shape *shape) {
 // ---- Edges
 
 // The library sees to its own edges, and is checked only where it asks to be.
-static bool is_library(const Call *call) { return call->b->where->library; }
+static bool is_library(const Call *call) { return complex_caller(call->b->where)->library; }
 
 static EdgeRule edge_rule(const Call *call, bool known) {
   return is_library(call) ? EDGES_MEANT : known ? EDGES_KNOWN : EDGES_UNSAID;

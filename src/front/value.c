@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/format.h"
+#include "front/complex.h"
 #include "front/host.h"
 #include "front/table.h"
 
@@ -194,6 +195,8 @@ static const char *node_text(Eval *e, const Node *node) {
 
 // Short lists, such as shapes, are written out.
 static const char *table_text(Eval *e, Table *table) {
+  const char *complex = complex_kind(e, table_value(table));
+  if (complex) return strcmp(complex, "view") ? "a complex tile" : "a complex array";
   Text text = {.arena = e->scratch};
   for (int position = 1; position <= MAX_RANK + 2; position++) {
     Value item = table_peek(e, e->heap, table, integer_value(e, position));

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum DTypeKind { KIND_BOOL, KIND_SIGNED, KIND_UNSIGNED, KIND_FLOAT } DTypeKind;
+typedef enum DTypeKind { KIND_BOOL, KIND_SIGNED, KIND_UNSIGNED, KIND_FLOAT, KIND_COMPLEX } DTypeKind;
 
 // X(enumerator, name, bytes, kind)
 #define DTYPES(X) \
@@ -22,7 +22,9 @@ typedef enum DTypeKind { KIND_BOOL, KIND_SIGNED, KIND_UNSIGNED, KIND_FLOAT } DTy
   X(F32, "f32", 4, KIND_FLOAT) \
   X(F64, "f64", 8, KIND_FLOAT) \
   X(F8E4M3, "f8e4m3", 1, KIND_FLOAT) \
-  X(F8E5M2, "f8e5m2", 1, KIND_FLOAT)
+  X(F8E5M2, "f8e5m2", 1, KIND_FLOAT) \
+  X(C64, "c64", 8, KIND_COMPLEX) \
+  X(C128, "c128", 16, KIND_COMPLEX)
 
 #define X(enumerator, ...) DTYPE_##enumerator,
 typedef enum DType { DTYPES(X) DTYPE_COUNT } DType;
@@ -41,6 +43,9 @@ static inline bool dtype_is_float(DType dtype) { return dtype_info[dtype].kind =
 static inline bool dtype_is_signed(DType dtype) { return dtype_info[dtype].kind == KIND_SIGNED; }
 static inline bool dtype_is_unsigned(DType dtype) { return dtype_info[dtype].kind == KIND_UNSIGNED; }
 static inline bool dtype_is_integer(DType dtype) { return dtype_is_signed(dtype) || dtype_is_unsigned(dtype); }
+// Only arrays are complex. No node of the IR is, and no Scalar: see front/complex.h.
+static inline bool dtype_is_complex(DType dtype) { return dtype_info[dtype].kind == KIND_COMPLEX; }
+static inline DType dtype_of_parts(DType complex) { return complex == DTYPE_C64 ? DTYPE_F32 : DTYPE_F64; }
 // Narrow dtypes are for storage: the IR moves, selects, converts and multiplies matrices of them, and nothing else.
 static inline bool dtype_is_narrow(DType dtype) { return dtype != DTYPE_BOOL && dtype_bytes(dtype) < 4; }
 

@@ -174,6 +174,7 @@ typedef struct ArrayParameter {
   int rank;
   const char *name;               // the user's text, or NULL
   bool written, atomic, textured; // set by ir_note_accesses
+  bool is_complex;                // it is the complex_words of an array
 } ArrayParameter;
 
 typedef struct NumberParameter {

@@ -11,6 +11,17 @@ typedef struct Strided {
   int64_t shape[MAX_RANK], strides[MAX_RANK]; // strides count elements, and may be 0 or negative
 } Strided;
 
+// The real array that a kernel gets for a complex one. A c64 is one u64, so that it moves in one access however its
+// rows are aligned. A c128 is two f64, along a further axis.
+static inline Strided complex_words(const Strided *array) {
+  Strided words = *array;
+  words.dtype = array->dtype == DTYPE_C64 ? DTYPE_U64 : DTYPE_F64;
+  if (array->dtype == DTYPE_C64) return words;
+  for (int axis = 0; axis < words.rank; axis++) words.strides[axis] *= 2;
+  words.shape[words.rank] = 2, words.strides[words.rank++] = 1;
+  return words;
+}
+
 // In the order of the kernel's array and number parameters.
 typedef struct Arguments {
   int array_count, number_count;

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "front/complex.h"
 #include "front/front.h"
 #include "module/module.h"
 
@@ -120,4 +121,39 @@ void push_scalar(lua_State *L, DType dtype, Scalar value) {
     lua_pushnumber(L, value.f);
   else
     lua_pushinteger(L, value.i);
+}
+
+bool is_complex_number(lua_State *L, int index) {
+  if (!lua_istable(L, index) || !luaL_getmetafield(L, index, COMPLEX_FIELD)) return false;
+  return lua_pop(L, 1), true;
+}
+
+Element check_element(lua_State *L, int index, DType dtype) {
+  Element element = {{0}};
+  DType part = dtype_is_complex(dtype) ? dtype_of_parts(dtype) : dtype;
+  if (!is_complex_number(L, index)) return scalar_write(part, check_scalar(L, index, part), element.bytes), element;
+  if (part == dtype) fail(L, "%s cannot hold a complex number: use \"c64\" or \"c128\"", dtype_name(dtype));
+  for (ptrdiff_t i = 0; i < 2; i++, lua_pop(L, 1)) {
+    lua_getfield(L, index, i ? "im" : "re");
+    scalar_write(part, check_scalar(L, -1, part), element.bytes + i * dtype_bytes(part));
+  }
+  return element;
+}
+
+void push_element_at(lua_State *L, DType dtype, const char *bytes) {
+  if (!dtype_is_complex(dtype)) {
+    push_scalar(L, dtype, scalar_read(dtype, bytes));
+    return;
+  }
+  // Both are read first, since a finalizer may free the array.
+  DType part = dtype_of_parts(dtype);
+  double re = scalar_read(part, bytes).f, im = scalar_read(part, bytes + dtype_bytes(part)).f;
+  luaL_checkstack(L, 2, NULL);
+  lua_createtable(L, 0, 2);
+  lua_pushnumber(L, re);
+  lua_setfield(L, -2, "re");
+  lua_pushnumber(L, im);
+  lua_setfield(L, -2, "im");
+  library_require(L, "gpu.operations.complex");
+  lua_setmetatable(L, -2);
 }

@@ -275,7 +275,7 @@ static int array_newindex(lua_State *L) {
          i < 1 ? ": indices count from 1" : "");
   check_writable(L, array);
   if (!part.rank && lua_type(L, 3) == LUA_TNUMBER && !is_in_record(L, module_of_array(array), array)) {
-    set_element(L, array, part.data, check_scalar(L, 3, part.dtype));
+    set_element(L, array, part.data, check_element(L, 3, part.dtype));
     return 0;
   }
   array_push_view(L, 1, &part);

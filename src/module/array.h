@@ -116,8 +116,8 @@ void check_writable(lua_State *L, const Array *array);
 void wait_to_read(lua_State *L, const Array *array);
 // The element at an address in the array.
 void push_element(lua_State *L, const Array *array, char *element);
-void set_element(lua_State *L, const Array *array, char *element, Scalar value);
-void array_fill(lua_State *L, int index, Scalar value);
+void set_element(lua_State *L, const Array *array, char *element, Element value);
+void array_fill(lua_State *L, int index, Element value);
 // From an array, a table, a byte string or one value.
 void array_assign(lua_State *L, int to, int from);
 // Pushes a row-major copy.

@@ -8,7 +8,16 @@
 #include "runtime/streams.h"
 
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13, DL_READ_ONLY = 1 };
-enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6, DL_E4M3FN = 10, DL_E5M2 = 12 };
+enum {
+  DL_INT = 0,
+  DL_UINT = 1,
+  DL_FLOAT = 2,
+  DL_BFLOAT = 4,
+  DL_COMPLEX = 5,
+  DL_BOOL = 6,
+  DL_E4M3FN = 10,
+  DL_E5M2 = 12
+};
 
 typedef struct DLManagedTensorVersioned {
   uint32_t major, minor;
@@ -27,6 +36,8 @@ static uint8_t code_of(DType dtype) {
   switch (dtype) {
   case DTYPE_BOOL: return DL_BOOL;
   case DTYPE_BF16: return DL_BFLOAT;
+  case DTYPE_C64:
+  case DTYPE_C128: return DL_COMPLEX;
   case DTYPE_F8E4M3: return DL_E4M3FN;
   case DTYPE_F8E5M2: return DL_E5M2;
   default: return dtype_is_float(dtype) ? DL_FLOAT : *dtype_name(dtype) == 'u' ? DL_UINT : DL_INT;
@@ -78,7 +89,7 @@ static void let_go(Tensor *tensor) {
 
 Tensor *dlpack_lend(lua_State *L, const Array *array) {
   Module *module = module_of(L);
-  const Device *device = array_device(array);
+  const Device *device = (*array->buffer)->device;
   if (!device->is_host && !device_is_cuda(device))
     fail(L, "the array is on %s, and DLPack tensors are on the CPU or a CUDA device", device->id);
   dlpack_reclaim(module, false);

@@ -182,16 +182,38 @@ static void await_arguments(lua_State *L, Module *module, const Launch *launch) 
   await_arrays(L, module, launch->arguments->array_count, arrays, written);
 }
 
+// Has the arguments name real arrays, in `words`, in place of complex ones.
+static void pass_words(const Kernel *kernel, Arguments *arguments, Strided words[MAX_ARRAYS]) {
+  for (int i = 0; i < arguments->array_count; i++) {
+    if (!kernel->arrays.items[i].is_complex) continue;
+    words[i] = complex_words(arguments->arrays[i]);
+    arguments->arrays[i] = &words[i];
+  }
+}
+
+// Out of line, so that other launches do not pay for its frame.
+static __attribute__((noinline)) bool queue_with_words(Work work, Error *error) {
+  Arguments arguments = *work.launch.arguments;
+  Strided words[MAX_ARRAYS];
+  pass_words(work.launch.program->kernel, &arguments, words);
+  work.launch.arguments = &arguments;
+  return work_queue(&work, error);
+}
+
 void queue_launch(lua_State *L, Device *device, const Launch *launch) {
   const Arguments *arguments = launch->arguments;
   if (module_of_device(device)->record) await_arguments(L, module_of_device(device), launch);
   if (device->runtime->capture) keep_in_capture(L, 1);
   Use uses[MAX_ARRAYS];
-  for (int i = 0; i < arguments->array_count; i++)
-    uses[i] = array_use(array_of_view(arguments->arrays[i]), launch->program->kernel->arrays.items[i].written);
+  bool has_complex = false;
+  for (int i = 0; i < arguments->array_count; i++) {
+    const ArrayParameter *parameter = &launch->program->kernel->arrays.items[i];
+    uses[i] = array_use(array_of_view(arguments->arrays[i]), parameter->written);
+    has_complex |= parameter->is_complex;
+  }
+  Work work = {WORK_LAUNCH, device, uses, arguments->array_count, .launch = *launch};
   Error error;
-  if (!work_queue(&(Work){WORK_LAUNCH, device, uses, arguments->array_count, .launch = *launch}, &error))
-    fail_with(L, &error);
+  if (!(has_complex ? queue_with_words(work, &error) : work_queue(&work, &error))) fail_with(L, &error);
 }
 
 static int kernel_launch(lua_State *L) {
@@ -303,6 +325,8 @@ static int kernel_compile(lua_State *L) {
   const Program *program =
       program_for_launch(find_program(L, kernel, &arguments), &(Grid){.blocks = {1, 1, 1}}, &arguments);
   double evaluating = seconds_now() - start;
+  Strided words[MAX_ARRAYS];
+  pass_words(program->kernel, &arguments, words);
   Facts facts;
   facts_of_launch(program->kernel, &grid, &arguments, &facts);
   Error error;

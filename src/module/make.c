@@ -71,6 +71,10 @@ static int deliver(lua_State *L, Placement placement) {
   return 1;
 }
 
+static DType default_dtype(lua_State *L, int element) {
+  return lua_isboolean(L, element) ? DTYPE_BOOL : is_complex_number(L, element) ? DTYPE_C64 : DTYPE_F32;
+}
+
 // ---- From a shape
 
 static int make_empty(lua_State *L) {
@@ -85,11 +89,11 @@ static int make_empty(lua_State *L) {
 static int make_full(lua_State *L) {
   int last = 1;
   while (last < lua_gettop(L) && lua_type(L, last) == LUA_TNUMBER) last++;
-  refuse_loose_numbers(L, 1, !lua_isboolean(L, last), "a shape is one table, as in gpu.full(", ", value)");
+  refuse_loose_numbers(L, 1, default_dtype(L, last) == DTYPE_F32, "a shape is one table, as in gpu.full(", ", value)");
   int64_t shape[MAX_RANK];
   int rank = check_list(L, 1, "the shape", shape);
-  Placement placement = check_placement(L, 3, lua_isboolean(L, 2) ? DTYPE_BOOL : DTYPE_F32);
-  Scalar value = check_scalar(L, 2, placement.dtype);
+  Placement placement = check_placement(L, 3, default_dtype(L, 2));
+  Element value = check_element(L, 2, placement.dtype);
   place(L, placement, rank, shape);
   array_fill(L, lua_gettop(L), value);
   return 1;
@@ -112,7 +116,7 @@ static int make_ones(lua_State *L) { return make_constant(L, 1); }
 // Follows first entries down, and leaves the first element, or nil, on the stack.
 static int measure_table(lua_State *L, int index, int64_t shape[MAX_RANK]) {
   int rank = 0;
-  for (lua_pushvalue(L, index); lua_istable(L, -1); lua_remove(L, -2)) {
+  for (lua_pushvalue(L, index); lua_istable(L, -1) && !is_complex_number(L, -1); lua_remove(L, -2)) {
     if (rank == MAX_RANK) fail(L, "the table is nested more than %d deep, the most axes of an array", MAX_RANK);
     shape[rank++] = (int64_t)lua_rawlen(L, -1);
     lua_rawgeti(L, -1, 1);
@@ -146,19 +150,21 @@ static void refuse_unlisted(lua_State *L) {
 
 static void read_element(lua_State *L, TableReader *reader) {
   DType dtype = reader->view->dtype;
-  if (lua_type(L, -1) != LUA_TNUMBER && !lua_isboolean(L, -1)) refuse_element(L, reader);
-  if (reader->element_type && reader->element_type != lua_type(L, -1))
+  int type = is_complex_number(L, -1) ? LUA_TNUMBER : lua_type(L, -1);
+  if (type != LUA_TNUMBER && type != LUA_TBOOLEAN) refuse_element(L, reader);
+  if (reader->element_type && reader->element_type != type)
     fail(L, "the element at %s is %s, among %ss: replace the one kind or the other (JSON's null reads as false)",
          show_list(L, reader->view->rank, reader->path), show_value(L, -1), lua_typename(L, reader->element_type));
-  reader->element_type = lua_type(L, -1);
-  Scalar value = check_scalar(L, -1, dtype);
-  if (reader->exactly && dtype_is_float(dtype) && lua_isinteger(L, -1)) {
+  reader->element_type = type;
+  Element element = check_element(L, -1, dtype);
+  DType part = dtype_is_complex(dtype) ? dtype_of_parts(dtype) : dtype;
+  if (reader->exactly && dtype_is_float(part) && lua_isinteger(L, -1)) {
     lua_Integer held;
-    if (!lua_numbertointeger(value.f, &held) || held != lua_tointeger(L, -1))
+    if (!lua_numbertointeger(scalar_read(part, element.bytes).f, &held) || held != lua_tointeger(L, -1))
       fail(L, "%s cannot hold the integer %s: name a dtype that can, such as \"i64\", or write a float to round it",
            dtype_name(dtype), show_value(L, -1));
   }
-  scalar_write(dtype, value, reader->next);
+  memcpy(reader->next, element.bytes, (size_t)dtype_bytes(dtype));
   reader->next += dtype_bytes(dtype);
 }
 
@@ -206,7 +212,10 @@ Array *array_from_table(lua_State *L, int index, DType dtype, bool exactly) {
   lua_pop(L, 1);
   Array *array = array_new_staged(L, dtype, rank, shape);
   lua_pushvalue(L, index);
-  read_nested(L, &(TableReader){&array->view, exactly, integers_of_dtype(dtype), .next = array->view.data}, 0);
+  read_nested(L,
+              &(TableReader){&array->view, exactly, integers_of_dtype(dtype_is_complex(dtype) ? DTYPE_F64 : dtype),
+                             .next = array->view.data},
+              0);
   return array;
 }
 
@@ -219,7 +228,7 @@ static int make_array(lua_State *L) {
     fail(L, "gpu.array takes its rows in one table, as in gpu.array{{1, 2}, {3, 4}}");
   int64_t shape[MAX_RANK];
   measure_table(L, 1, shape);
-  DType dtype = lua_isboolean(L, -1) ? DTYPE_BOOL : DTYPE_F32;
+  DType dtype = default_dtype(L, -1);
   lua_pop(L, 1);
   Placement placement = check_placement(L, 2, dtype);
   array_from_table(L, 1, placement.dtype, true);

@@ -58,6 +58,15 @@ bool check_options(lua_State *L, int index, const char *keys);
 // A number or boolean that the dtype can hold; a float dtype rounds it.
 Scalar check_scalar(lua_State *L, int index, DType dtype);
 void push_scalar(lua_State *L, DType dtype, Scalar value);
+// As it is in memory.
+typedef struct Element {
+  char bytes[2 * sizeof(Scalar)];
+} Element;
+// Whether it is a complex number of the host's: see lua/gpu/operations/complex.lua.
+bool is_complex_number(lua_State *L, int index);
+// Like the two above, for complex dtypes too.
+Element check_element(lua_State *L, int index, DType dtype);
+void push_element_at(lua_State *L, DType dtype, const char *bytes);
 
 // ---- userdata.c
 

@@ -48,7 +48,7 @@ void wait_to_read(lua_State *L, const Array *array) { wait_to_use(L, array_use(a
 void push_element(lua_State *L, const Array *array, char *element) {
   Device *device = (*array->buffer)->device;
   Use use = {*array->buffer, element, (size_t)dtype_bytes(array->view.dtype), false};
-  char bytes[sizeof(Scalar)];
+  char bytes[sizeof(Element)];
   if (device->is_host) {
     wait_to_use(L, use);
   } else {
@@ -57,15 +57,13 @@ void push_element(lua_State *L, const Array *array, char *element) {
     Error error;
     if (!work_copy((Use){&stack, bytes, use.bytes, true}, use, &error)) fail_with(L, &error);
   }
-  push_scalar(L, array->view.dtype, scalar_read(array->view.dtype, device->is_host ? element : bytes));
+  push_element_at(L, array->view.dtype, device->is_host ? element : bytes);
 }
 
 // By filling, which unlike a copy carries its value with it.
-void set_element(lua_State *L, const Array *array, char *element, Scalar value) {
-  char bytes[sizeof(Scalar)];
-  scalar_write(array->view.dtype, value, bytes);
+void set_element(lua_State *L, const Array *array, char *element, Element value) {
   size_t size = (size_t)dtype_bytes(array->view.dtype), width = size < sizeof(uint32_t) ? size : sizeof(uint32_t);
-  for (size_t at = 0; at < size; at += width) fill(L, array, element + at, width, bytes + at, width);
+  for (size_t at = 0; at < size; at += width) fill(L, array, element + at, width, value.bytes + at, width);
 }
 
 // ---- Between arrays
@@ -92,11 +90,12 @@ static const Array *fetch(lua_State *L, int index) {
 
 static void copy_by_kernel(lua_State *L, int to, Strided *target, int from, Strided *source, bool wraps) {
   // One kernel moves all dtypes of a size.
-  static const DType bits[] = {[1] = DTYPE_U8, [2] = DTYPE_U16, [4] = DTYPE_U32, [8] = DTYPE_U64};
+  static const DType bits[] = {[1] = DTYPE_U8, [2] = DTYPE_U16, [4] = DTYPE_U32, [8] = DTYPE_U64, [16] = DTYPE_C128};
   if (target->dtype == source->dtype) target->dtype = source->dtype = bits[dtype_bytes(source->dtype)];
   // A plain store does the rest as astype would, so one kernel serves both.
   bool converts =
-      wraps && source->dtype != target->dtype && (dtype_is_integer(source->dtype) || dtype_is_integer(target->dtype));
+      wraps && source->dtype != target->dtype &&
+      (dtype_is_integer(source->dtype) || dtype_is_integer(target->dtype) || dtype_is_complex(source->dtype));
   array_push_view(L, to, target);
   array_push_view(L, from, source);
   library_call(L, "gpu.arrays.elementwise", converts ? "convert" : "copy", 2, 0);
@@ -108,6 +107,9 @@ static void copy_array(lua_State *L, int to, int from, bool wraps) {
   const Array *to_array = check_live_array(L, to), *from_array = check_live_array(L, from);
   Device *to_device = array_device(to_array), *from_device = array_device(from_array);
   Module *module = module_of_device(to_device);
+  DType wanted = to_array->view.dtype;
+  if (dtype_is_complex(from_array->view.dtype) && !dtype_is_complex(wanted) && !(wraps && wanted == DTYPE_BOOL))
+    fail(L, "%s would drop the imaginary parts: use z:real(), z:imag() or z:abs()", dtype_name(wanted));
   if (module->record && !is_dry_run(module))
     await_arrays(L, module, 2, (const Array *[]){to_array, from_array}, (bool[]){true, false});
   Strided target = to_array->view, source = from_array->view;
@@ -142,7 +144,7 @@ Array *array_clone(lua_State *L, int index, Device *device, DType dtype) {
   return clone;
 }
 
-void array_fill(lua_State *L, int index, Scalar value) {
+void array_fill(lua_State *L, int index, Element value) {
   const Array *array = check_live_array(L, index);
   Device *device = array_device(array);
   if (!strided_size(&array->view) || is_dry_run(module_of_device(device))) return;
@@ -150,8 +152,7 @@ void array_fill(lua_State *L, int index, Scalar value) {
   Strided target = array->view;
   strided_simplify(1, (Strided *[]){&target});
   // The narrowest pattern that repeats to give the element.
-  unsigned char bytes[sizeof(Scalar)] = {0};
-  scalar_write(target.dtype, value, bytes);
+  const char *bytes = value.bytes;
   size_t width = (size_t)dtype_bytes(target.dtype), count = (size_t)strided_size(&target);
   for (; width > 1 && !memcmp(bytes, bytes + width / 2, width / 2); width /= 2) count *= 2;
 
@@ -166,13 +167,13 @@ void array_fill(lua_State *L, int index, Scalar value) {
 }
 
 // A boolean that is to fill numbers is most likely what `a == b` gave.
-static Scalar check_filling(lua_State *L, int index, const Strided *view) {
+static Element check_filling(lua_State *L, int index, const Strided *view) {
   if (lua_isboolean(L, index) && view->dtype != DTYPE_BOOL && view->rank)
     fail(L,
          "cannot fill %s with a Lua boolean, which is what a == b and a ~= b give for arrays: compare elements with "
          "a:eq(b) or a:ne(b), or write 1 or 0",
          dtype_name(view->dtype));
-  return check_scalar(L, index, view->dtype);
+  return check_element(L, index, view->dtype);
 }
 
 void array_assign(lua_State *L, int to, int from) {
@@ -184,7 +185,7 @@ void array_assign(lua_State *L, int to, int from) {
       fail(L, "copying %s into %s would drop fractions: convert first, with :round():astype(\"%s\")",
            dtype_name(source->view.dtype), dtype_name(view->dtype), dtype_name(view->dtype));
     copy_array(L, to, from, false);
-  } else if (lua_istable(L, from) || lua_type(L, from) == LUA_TSTRING) {
+  } else if ((lua_istable(L, from) && !is_complex_number(L, from)) || lua_type(L, from) == LUA_TSTRING) {
     if (lua_istable(L, from))
       array_from_table(L, from, view->dtype, false);
     else
@@ -233,7 +234,11 @@ static int move_to(lua_State *L) {
 
 static int move_astype(lua_State *L) {
   DType dtype = check_dtype_name(L, 2);
-  if (lua_isinteger(L, 1))
+  if (dtype_is_complex(dtype) && !to_array(L, 1))
+    push_element_at(L, dtype, check_element(L, 1, dtype).bytes);
+  else if (is_complex_number(L, 1))
+    library_call(L, "gpu.operations", "astype", lua_gettop(L), 1);
+  else if (lua_isinteger(L, 1))
     push_scalar(L, dtype, scalar_convert((Scalar){.i = lua_tointeger(L, 1)}, DTYPE_I64, dtype));
   else if (lua_type(L, 1) == LUA_TNUMBER)
     push_scalar(L, dtype, scalar_convert((Scalar){.f = lua_tonumber(L, 1)}, DTYPE_F64, dtype));
@@ -251,13 +256,13 @@ static int move_astype(lua_State *L) {
 static void push_nested(lua_State *L, const Array *array, int axis, int64_t offset) {
   const Strided *view = &array->view;
   if (axis == view->rank) {
-    push_scalar(L, view->dtype, scalar_read(view->dtype, view->data + offset * dtype_bytes(view->dtype)));
+    push_element_at(L, view->dtype, view->data + offset * dtype_bytes(view->dtype));
     return;
   }
   if (view->shape[axis] > INT_MAX) fail(L, "a Lua table cannot hold %lld elements", (long long)view->shape[axis]);
   lua_createtable(L, (int)view->shape[axis], 0);
-  if (!array_device(array)) check_live_array(L, 1); // which fails: a finalizer has just freed it
   for (int64_t i = 0; i < view->shape[axis]; i++) {
+    if (!array_device(array)) check_live_array(L, 1); // which fails: a finalizer has just freed it
     push_nested(L, array, axis + 1, offset + i * view->strides[axis]);
     lua_rawseti(L, -2, i + 1);
   }
@@ -287,6 +292,7 @@ static int move_totable(lua_State *L) {
     bytes += tables * (TABLE_BYTES + ENTRY_BYTES * (double)array->view.shape[axis]);
     tables *= (double)array->view.shape[axis];
   }
+  if (dtype_is_complex(array->view.dtype)) bytes += tables * 2 * TABLE_BYTES;
   if (bytes > (double)host_device(L)->memory)
     fail(L, "not enough memory for a table of shape %s: take a slice",
          show_list(L, array->view.rank, array->view.shape));

@@ -139,15 +139,19 @@ static int core_layouts_key(lua_State *L) {
   return 1;
 }
 
-// core.kind(...): "tile" if there is a tile among the arguments, else "array" if there is an array, else nil.
+// core.kind(...): "tile" if there is a tile among the arguments, else "array" if there is an array, else nil. And
+// whether any of them is complex.
 static int core_kind(lua_State *L) {
   const char *kind = NULL;
+  bool has_complex = false;
   for (int i = lua_gettop(L); i > 0; i--) {
     const Array *array = to_array(L, i);
     if (array && (array->is_tile || !kind)) kind = array->is_tile ? "tile" : "array";
+    has_complex |= array ? dtype_is_complex(array->view.dtype) : is_complex_number(L, i);
   }
   lua_pushstring(L, kind);
-  return 1;
+  lua_pushboolean(L, has_complex);
+  return 2;
 }
 
 // core.dtypes_key(a, b): an integer that stands for the dtypes of two arrays or numbers; nil for anything else.

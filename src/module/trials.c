@@ -141,7 +141,7 @@ static int empty_or_zeroed(lua_State *L) {
   lua_tocfunction(L, lua_upvalueindex(1))(L);
   const WorkTrace *trace = array_device(lua_touserdata(L, -1))->runtime->trace;
   while (trace && !trace->thorough) trace = trace->outer;
-  if (trace) array_fill(L, lua_gettop(L), (Scalar){0});
+  if (trace) array_fill(L, lua_gettop(L), (Element){0});
   return 1;
 }
 

@@ -181,6 +181,44 @@ static int view_windows(lua_State *L) {
   return give_marked(L, &view, "windows");
 }
 
+// Gives the view of wider elements, each of which is a row of the last axis.
+static void join_last_axis(lua_State *L, Strided *view, DType dtype) {
+  int64_t count = dtype_bytes(dtype) / dtype_bytes(view->dtype);
+  if (!view->rank || view->shape[view->rank - 1] != count)
+    fail(L, "bitcast: from %s to %s the last axis must have %lld elements, and the shape is %s",
+         dtype_name(view->dtype), dtype_name(dtype), (long long)count, show_shape(L, view));
+  bool fits = view->strides[view->rank - 1] == 1 && (uintptr_t)view->data % (uintptr_t)dtype_bytes(dtype) == 0;
+  for (int axis = 0; axis < view->rank - 1; axis++) fits &= view->shape[axis] == 1 || view->strides[axis] % count == 0;
+  if (!fits && strided_size(view))
+    fail(L, "bitcast: each row must be contiguous and aligned to the %d bytes of %s: copy it first, with a:clone()",
+         dtype_bytes(dtype), dtype_name(dtype));
+  view->rank--;
+  for (int axis = 0; axis < view->rank; axis++) view->strides[axis] /= count;
+}
+
+static void split_elements(lua_State *L, Strided *view, DType dtype) {
+  int64_t count = dtype_bytes(view->dtype) / dtype_bytes(dtype);
+  if (view->rank == MAX_RANK) fail(L, "bitcast: cannot add an axis, since an array has at most %d", MAX_RANK);
+  for (int axis = 0; axis < view->rank; axis++) view->strides[axis] *= count;
+  view->shape[view->rank] = count, view->strides[view->rank++] = 1;
+  check_extents(L, view->rank, view->shape);
+}
+
+// Between dtypes of one size it is an elementwise operation, and no view.
+static int view_bitcast(lua_State *L) {
+  const Array *array = to_array(L, 1);
+  DType dtype = array ? check_dtype_name(L, 2) : DTYPE_BOOL;
+  if (!array || dtype_bytes(dtype) == dtype_bytes(array->view.dtype))
+    return library_call(L, "gpu.operations", "bitcast", lua_gettop(L), 1), 1;
+  refuse_surplus(L, 2, "a:bitcast(dtype), which between sizes gives a view");
+  Strided view = array->view;
+  if (dtype == DTYPE_BOOL || view.dtype == DTYPE_BOOL)
+    fail(L, "bitcast: bool has no bits to share: use a:astype(dtype)");
+  (dtype_bytes(dtype) > dtype_bytes(view.dtype) ? join_last_axis : split_elements)(L, &view, dtype);
+  view.dtype = dtype;
+  return give_marked(L, &view, "bitcast");
+}
+
 static int view_tiles(lua_State *L) {
   const Strided *view = &check_live_array(L, 1)->view;
   int64_t sides[MAX_RANK];
@@ -200,15 +238,7 @@ static int view_tiles(lua_State *L) {
 }
 
 const luaL_Reg view_functions[] = {
-    {"tiles", view_tiles},
-    {"slice", view_slice},
-    {"flip", view_flip},
-    {"transpose", view_transpose},
-    {"permute", view_permute},
-    {"reshape", view_reshape},
-    {"squeeze", view_squeeze},
-    {"unsqueeze", view_unsqueeze},
-    {"broadcast", view_broadcast},
-    {"windows", view_windows},
-    {NULL, NULL},
+    {"tiles", view_tiles},         {"slice", view_slice},     {"flip", view_flip},       {"transpose", view_transpose},
+    {"permute", view_permute},     {"reshape", view_reshape}, {"squeeze", view_squeeze}, {"unsqueeze", view_unsqueeze},
+    {"broadcast", view_broadcast}, {"windows", view_windows}, {"bitcast", view_bitcast}, {NULL, NULL},
 };

@@ -176,7 +176,10 @@ static int64_t leaf_value(const Node *leaf, const Grid *grid, const Arguments *a
   switch (leaf->op) {
   case OP_NUMBER: return arguments->numbers[leaf->at.index].i;
   case OP_EXTENT: return arguments->arrays[leaf->at.index]->shape[leaf->at.axis];
-  case OP_STRIDE: return arguments->arrays[leaf->at.index]->strides[leaf->at.axis];
+  case OP_STRIDE: {
+    const Strided *array = arguments->arrays[leaf->at.index];
+    return array->dtype == DTYPE_C128 ? complex_words(array).strides[leaf->at.axis] : array->strides[leaf->at.axis];
+  }
   default: return grid->blocks[leaf->at.axis];
   }
 }

@@ -123,7 +123,7 @@ static void note_write(WorkTrace *trace, const Work *work, int index) {
   written->consumed = false;
   if (work->kind != WORK_LAUNCH || written->dtype != DTYPE_COUNT) return;
   const ArrayParameter *array = &work->launch.program->kernel->arrays.items[index];
-  written->dtype = array->dtype;
+  written->dtype = array->is_complex && array->dtype == DTYPE_U64 ? DTYPE_F32 : array->dtype;
   if (array->name) written->name = arena_format(&trace->arena, "%s", array->name);
 }
 

@@ -10,7 +10,7 @@ bitwise_or=__bor bitwise_right_shift=__shr bitwise_xor=__bxor ceil clip=clamp co
 exp expm1 floor floor_divide=__idiv greater=gt greater_equal=ge hypot isfinite isinf isnan less=lt less_equal=le log
 log1p log2 log10 logaddexp logical_and logical_not logical_or logical_xor maximum minimum multiply=__mul negative=__unm
 nextafter not_equal=ne positive=clone pow=__pow reciprocal remainder=__mod round sign signbit sin sinh square sqrt
-subtract=__sub tan tanh trunc
+subtract=__sub tan tanh trunc conj imag real
 take take_along_axis=take_along matmul matrix_transpose=transpose tensordot vecdot
 broadcast_arrays broadcast_to=broadcast concat=cat expand_dims=unsqueeze flip moveaxis permute_dims=permute
 repeat=repeat_each reshape roll squeeze stack tile unstack
@@ -19,7 +19,6 @@ argsort sort cumulative_prod=cumprod cumulative_sum=cumsum max mean min prod std
 ]]
 
 local OPTIONAL = {
-  { names = "conj imag real", reason = "there are no complex dtypes" },
   {
     table = "fft",
     names = "fft ifft fftn ifftn rfft irfft rfftn irfftn hfft ihfft fftfreq rfftfreq fftshift ifftshift",

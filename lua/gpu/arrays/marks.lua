@@ -56,6 +56,9 @@ function marks.rearranged(view, method, tile, ...)
   -- One place of a line is marked only if the whole line is, since the last place of a scan holds the total.
   if method == "index" then
     held[view] = marked:all(1, { keep = false })
+  elseif method == "bitcast" then
+    held[view] = view.ndim < tile.ndim and marked:any(-1, { keep = false })
+      or marked:unsqueeze(-1):broadcast(view.shape)
   elseif method == "slice" and view.shape[core.check_axis(axis, view.ndim)] == 1 then
     held[view] = marked:all(axis)
   else

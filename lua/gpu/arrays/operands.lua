@@ -24,12 +24,17 @@ function operands.options(options, keys)
   return options or NO_OPTIONS
 end
 
+-- Whether it is a complex array or number.
+---@param x any
+---@return boolean
+function operands.is_complex(x) return (select(2, core.kind(x))) end
+
 -- The last argument if it is a table, or else nil, and then the others.
 ---@return table? options, any ...
 function operands.options_first(...)
   local count = select("#", ...)
   local options = count > 0 and select(count, ...)
-  if type(options) ~= "table" then return nil, ... end
+  if type(options) ~= "table" or operands.is_complex(options) then return nil, ... end
   return options, table.unpack({ ... }, 1, count - 1)
 end
 
@@ -155,6 +160,16 @@ function operands.dtypes(f, by_element, ...)
   local answer, arrays, writes = core.ask(probe, f, by_element, ...)
   if not answer then error "map: the function never returns" end
   return words[answer], arrays, writes
+end
+
+local function either(x, y) return gpu.where(true, x, y) end
+
+-- The dtype that holds the elements of both.
+---@param dtype string
+---@param other gpu.Array|gpu.Complex|number
+---@return string
+function operands.common_dtype(dtype, other)
+  return operands.dtypes(either, false, gpu.empty(0, { dtype = dtype, device = "cpu" }), other)[1]
 end
 
 -- ---- out=

@@ -32,9 +32,7 @@ function rearranging.cat(arrays, axis, options)
       operands.fail("cat", "%s and %s may differ only along axis %d", a, b, axis)
     end
     length = length + own[axis]
-    if x.dtype ~= dtype then
-      dtype = operands.dtypes(gpu.minimum, false, gpu.empty(0, { dtype = dtype, device = "cpu" }), x)[1]
-    end
+    if x.dtype ~= dtype then dtype = operands.common_dtype(dtype, x) end
   end
   shape[axis] = length
   local result, done = operands.result("cat", options.out, shape, dtype, table.unpack(arrays)), 0

@@ -63,7 +63,7 @@ end
 function tiles.working_dtype(op, dtype)
   if op == "any" or op == "all" then return "bool" end
   if op:find "m[ia][nx]" then return operands.widened[dtype] or dtype end
-  return (dtype == "f64" or dtype == "u64") and dtype or operands.is_float(dtype) and "f32" or "i64"
+  return (dtype == "f64" or dtype == "u64" or dtype:find "^c") and dtype or operands.is_float(dtype) and "f32" or "i64"
 end
 
 ---@param width integer

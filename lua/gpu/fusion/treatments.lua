@@ -6,7 +6,12 @@ local lists = require "gpu.fusion.lists"
 local operands = require "gpu.arrays.operands"
 
 local treatments = {}
-local is_array, is_float, bytes = core.is_array, operands.is_float, core.element_bytes
+local is_array, bytes = core.is_array, core.element_bytes
+
+-- Real or complex.
+---@param dtype string
+---@return boolean
+local function is_float(dtype) return operands.is_float(dtype) or dtype:find "^c" ~= nil end
 
 -- As in src/module/fusion/record.h.
 local AT_ONCE <const>, AS_NUMBER <const>, OPAQUE <const>, FUSABLE <const>, CONSTANT <const> = 0, 1, 2, 3, 4
@@ -107,7 +112,7 @@ function JUDGES.cat(_, _, list, ...)
 end
 
 function JUDGES.product(_, _, a, b, options)
-  local suits = a.dtype == b.dtype and is_float(a.dtype) and bytes[a.dtype] > 1 and b.ndim <= 2 and b.size > 0
+  local suits = a.dtype == b.dtype and operands.is_float(a.dtype) and bytes[a.dtype] > 1 and b.ndim <= 2 and b.size > 0
   return suits and not out_of(options) and FUSABLE or OPAQUE
 end
 
@@ -121,6 +126,7 @@ function treatments.learn(name, operation, ...)
   if rule == "reduction" and axis == nil and options == nil then
     return name == "mean" and not is_float(x.dtype) and AT_ONCE or AS_NUMBER
   end
+  if name == "bitcast" and bytes[axis] ~= bytes[x.dtype] then return AT_ONCE end -- a view
   local results = table.pack(operation(...))
   local result, judge = results[1], JUDGES[rule]
   local treatment = judge and judge(name, result, ...) or OPAQUE

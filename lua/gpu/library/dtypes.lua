@@ -15,6 +15,8 @@ local FORMATS = {
   f64 = { 52, -1022, 1023 },
 }
 
+local PARTS = { c64 = "f32", c128 = "f64" }
+
 local KINDS = {
   ["signed integer"] = "^i",
   ["unsigned integer"] = "^u",
@@ -37,6 +39,7 @@ end
 
 function dtypes.finfo(x)
   local dtype = dtype_of("finfo", x)
+  dtype = PARTS[dtype] or dtype
   local format = FORMATS[dtype] or operands.fail("finfo", "%s is no float dtype: for integers use gpu.iinfo", dtype)
   local eps = 2.0 ^ -format[1]
   local max = (2 - (dtype == "f8e4m3" and 2 or 1) * eps) * 2.0 ^ format[3] -- its last pattern is NaN
@@ -71,21 +74,25 @@ end
 
 function dtypes.can_cast(from, to)
   from, to = dtype_of("can_cast", from), dtype_of("can_cast", to)
+  if PARTS[from] and not PARTS[to] then return false end
+  from, to = PARTS[from] or from, PARTS[to] or to
   if from == "bool" or to == "bool" then return from == "bool" end
   if FORMATS[from] and not (FORMATS[to] and FORMATS[from][3] <= FORMATS[to][3]) then return false end
   return digits(from) <= digits(to) and not (from:find "^i" and to:find "^u")
 end
 
+local function is_number(x) return type(x) == "number" or type(x) == "table" and operands.is_complex(x) end
+
 function dtypes.result_type(...)
   local arguments, result = table.pack(...), nil
   local function sample(dtype) return gpu.empty(0, { dtype = dtype, device = "cpu" }) end
   for k = 1, arguments.n do
-    local own = type(arguments[k]) ~= "number" and dtype_of("result_type", arguments[k]) or result
-    result = result and result ~= own and operands.dtypes(gpu.minimum, false, sample(result), sample(own))[1] or own
+    local own = not is_number(arguments[k]) and dtype_of("result_type", arguments[k]) or result
+    result = result and result ~= own and operands.common_dtype(result, sample(own)) or own
   end
   if not result then operands.fail("result_type", "it needs at least one array or dtype") end
   for _, number in ipairs(arguments) do
-    if type(number) == "number" then result = operands.dtypes(gpu.minimum, false, sample(result), number)[1] end
+    if is_number(number) then result = operands.common_dtype(result, number) end
   end
   return result
 end

@@ -38,6 +38,15 @@ local function as_tiles(name, operation, ...)
   return marks.put(marked, core.freeze(operation(...)))
 end
 
+-- What stands in for an operation that is not elementwise when an array is complex, or nil if its own function does.
+---@param name string
+---@return function?
+local function on_complex(name)
+  local f = require("gpu.arrays.complex")[name]
+  if not f then error(("%s does not take complex numbers; use z:real(), z:imag() or z:abs()"):format(name)) end
+  return f ~= true and f or nil
+end
+
 ---@param name string
 ---@param row gpu.Operation
 ---@return function
@@ -45,14 +54,20 @@ local function dispatcher(name, row)
   local on_numbers, operation
   return function(...)
     local first = ...
-    local kind = type(first) == "table" and kind_of(table.unpack(first)) or kind_of(...)
+    local kind, has_complex = kind_of(...)
+    if type(first) == "table" and kind_of(table.unpack(first)) then
+      local own, holds_complex = kind_of(table.unpack(first))
+      kind, has_complex = own, has_complex or holds_complex
+    end
     if not kind and row.elementwise then
+      if has_complex then return require("gpu.operations.numbers").on_complex(name, row, ...) end
       on_numbers = on_numbers or require("gpu.operations.numbers").meaning(name, row)
       return on_numbers(...)
     end
     operation = operation or (row.fusion == "composed" and gpu.fuse or core.with_recipes)(on_arrays(name, row))
-    if kind == "tile" then return as_tiles(name, operation, ...) end
-    return operation(...)
+    local chosen = has_complex and not row.elementwise and on_complex(name) or operation
+    if kind == "tile" then return as_tiles(name, chosen, ...) end
+    return chosen(...)
   end
 end
 

@@ -35,6 +35,14 @@ function exceptions.clamp(x, low, high)
   return exceptions.minimum(x, high or x)
 end
 
+function exceptions.complex(re, im)
+  return setmetatable({ re = re * 1.0, im = im * 1.0 }, require "gpu.operations.complex")
+end
+function exceptions.real(x) return x end
+function exceptions.imag(x) return math.type(x) == "float" and 0.0 or 0 end
+function exceptions.angle(x) return math.atan(0, x) end
+exceptions.conj = exceptions.real
+
 function exceptions.sign(x)
   local one = math.type(x) == "float" and 1.0 or 1
   return x > 0 and one or x < 0 and -one or x
@@ -57,6 +65,25 @@ local function by_kernel(f, ...)
   local out <close> = gpu.empty({}, { dtype = operands.dtypes(f, false, ...)[1], device = "cpu" })
   evaluate:launch(1, out, f, ...)
   return out:totable()
+end
+
+local WIDEST = { f32 = "f64", c64 = "c128" }
+
+local function in_doubles(f, ...)
+  local dtype = operands.dtypes(f, false, ...)[1]
+  local out <close> = gpu.empty({}, { dtype = WIDEST[dtype] or dtype, device = "cpu" })
+  evaluate:launch(1, out, f, ...)
+  return out:totable()
+end
+
+-- An elementwise operation on numbers, of which some are complex.
+---@param name string
+---@param row gpu.Operation
+---@param ... any
+---@return any
+function numbers.on_complex(name, row, ...)
+  local f = name:find "^__" and row.formula or gpu[name]
+  return core.uncaptured(in_doubles, f, table.unpack({ ... }, 1, name == "__unm" and 1 or select("#", ...)))
 end
 
 -- The type that an operation takes beside numbers.

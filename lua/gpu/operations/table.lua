@@ -28,6 +28,7 @@ local ARITHMETIC, ORDER, RANDOM, SHAPE = "gpu.tile.arithmetic", "gpu.tile.order"
 local ACCESSES, COMPOSED, REARRANGING = "gpu.arrays.accesses", "gpu.arrays.composed", "gpu.arrays.rearranging"
 local REDUCTIONS, SCANS, SORTING = "gpu.arrays.reductions", "gpu.arrays.scans", "gpu.arrays.sorting"
 local BITS = "gpu.tile.bits"
+local COMPLEX = "gpu.tile.complex"
 
 -- The row of an operation on whole arrays that is written in others, in a file of gpu/library.
 ---@param file string
@@ -155,6 +156,11 @@ return {
   logical_and = { elementwise = 2, kernel = BITS },
   logical_or = { elementwise = 2, kernel = BITS },
   logical_xor = { elementwise = 2, kernel = BITS },
+  complex = { elementwise = 2, kernel = COMPLEX },
+  real = { elementwise = 1, kernel = COMPLEX },
+  imag = { elementwise = 1, kernel = COMPLEX },
+  conj = { elementwise = 1, kernel = COMPLEX },
+  angle = { elementwise = 1, kernel = COMPLEX },
   sign = { elementwise = 1, kernel = ARITHMETIC },
   isinf = { elementwise = 1, kernel = ARITHMETIC },
   clamp = { elementwise = 3, kernel = ARITHMETIC },

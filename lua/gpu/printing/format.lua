@@ -51,7 +51,7 @@ end
 ---@param list any[]
 ---@return any[]
 local function flatten(nested, list)
-  if type(nested) == "table" then
+  if type(nested) == "table" and not nested.re then
     for _, item in ipairs(nested) do
       flatten(item, list)
     end
@@ -106,6 +106,14 @@ end
 ---@param dtype string
 ---@return fun(value: any): string
 local function element_writer(values, dtype)
+  if type(values[1]) == "table" then
+    local parts = {}
+    for k, z in ipairs(values) do
+      parts[2 * k - 1], parts[2 * k] = z.re, z.im
+    end
+    local write = element_writer(parts, dtype == "c64" and "f32" or "f64")
+    return function(z) return write(z.re) .. write(z.im):gsub("^[^-]", "+%0") .. "i" end
+  end
   if math.type(values[1]) == "float" then
     local format = float_format(values, dtype)
     return function(value) return value ~= value and "nan" or format:format(value) end

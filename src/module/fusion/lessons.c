@@ -43,6 +43,23 @@ static bool read_value(lua_State *L, int index, int depth, Given *given) {
   }
 }
 
+// A plan sees each piece of memory in one dtype, and a bitcast may have given it another.
+static bool keeps_dtypes(lua_State *L, Record *record, const Given *given) {
+  const struct Item *end = given->items + given->count;
+  for (const struct Item *item = given->items; item < end; item++) {
+    if (item->kind != OPERAND_ARRAY) continue;
+    DType dtype = item->array->view.dtype;
+    const Slot *slot = find_slot(L, record, item->array);
+    if (slot && slot->dtype != dtype) return false;
+    if (slot || dtype == array_owner(item->array)->view.dtype) continue;
+    for (const struct Item *other = given->items; other < end; other++)
+      if (other->kind == OPERAND_ARRAY && *other->array->buffer == *item->array->buffer &&
+          other->array->view.dtype != dtype)
+        return false;
+  }
+  return true;
+}
+
 // ---- Signatures
 
 static int64_t *sign_array(int64_t *word, const Array *array) {
@@ -59,7 +76,8 @@ static CacheKey sign(const Operation *operation, const Given *given) {
   const struct Item *end = given->items + given->count;
   bool all_floats = true;
   for (const struct Item *item = given->items; item < end; item++)
-    all_floats &= item->kind != OPERAND_ARRAY || dtype_is_float(item->array->view.dtype);
+    all_floats &= item->kind != OPERAND_ARRAY || dtype_is_float(item->array->view.dtype) ||
+                  dtype_is_complex(item->array->view.dtype);
   *word++ = (int64_t)(uintptr_t)operation;
   for (const struct Item *item = given->items; item < end; item++) {
     *word++ = item->kind;
@@ -150,7 +168,7 @@ Lesson find_lesson(lua_State *L, Record *record, const Operation *operation, int
   given->count = given->array_count = 0;
   for (int index = 1; index <= count; index++)
     if (!read_value(L, index, 0, given)) return lua_settop(L, count), AT_ONCE;
-  if (!given->array_count) return AT_ONCE;
+  if (!given->array_count || !keeps_dtypes(L, record, given)) return AT_ONCE;
 
   if (!record->lessons && !(record->lessons = calloc(LESSON_PLACES, sizeof(Lesson)))) fail(L, "not enough memory");
   CacheKey signature = sign(operation, given);

@@ -84,9 +84,10 @@ void fill_slot(Record *record, Slot *slot, Buffer *buffer) {
   record->is_due |= record->new_bytes > buffer->device->memory / SHARE_OF_MEMORY;
 }
 
-static Slot *add_slot(Record *record, const Array *owner) {
+static Slot *add_slot(Record *record, const Array *array) {
+  const Array *owner = array_owner(array);
   Slot *slot = &record->slots.items[record->slots.count++];
-  *slot = (Slot){.device = array_device(owner), .dtype = owner->view.dtype, .start = owner->view.data};
+  *slot = (Slot){.device = array_device(owner), .dtype = array->view.dtype, .start = owner->view.data};
   slot->producer = slot->first_reader = record->calls.count, slot->last_writer = -1;
   if (strided_size(&owner->view)) slot->bytes = strided_span(&owner->view, &slot->start);
   return slot;
@@ -96,7 +97,7 @@ static Slot *add_slot(Record *record, const Array *owner) {
 
 static void add_array(lua_State *L, Record *record, Operand *operand, const Array *array) {
   Slot *slot = find_slot(L, record, array);
-  if (!slot) fill_slot(record, slot = add_slot(record, array_owner(array)), buffer_hold(*array->buffer));
+  if (!slot) fill_slot(record, slot = add_slot(record, array), buffer_hold(*array->buffer));
   operand->slot = (int)(slot - record->slots.items);
   operand->view = array_place(array)->view;
 }
