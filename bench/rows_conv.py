@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from binding import BENCH
-from contest import OURS, randn, worst_row_error
+from contest import OURS, randn
 from sweep import log_uniform, sweep
 from table import at_least, row
 
@@ -105,7 +105,7 @@ def resnet(contest):
             return plain_resnet(weights, pixels)
 
     logits = torch.empty_like(exact)
-    contest.expect(logits, exact, 2 * worst_row_error(eager(), exact))
+    contest.expect(logits, exact, 2e-2)
     tensors = ", ".join(f'["{name}"] = {lua.expression(weight)}' for name, weight in weights.items())
     lua.run(f"classify = dofile [==[{BENCH.parent}/examples/resnet/model.lua]==] ({CONFIG}, {{ {tensors} }}, 'bf16')")
     contest.peer(OURS, contest.function_of("local logits <close> = classify(a) b:copy(logits)", pixels, logits))
