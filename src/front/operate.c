@@ -139,6 +139,11 @@ static Value index_tile(Eval *e, Value object, Value key) {
   return field.kind == VALUE_NIL && key.kind == VALUE_STRING ? host_operation(e, key.string->bytes, false) : field;
 }
 
+// A complex array or tile is a table with no entries by number, so the index need not be known at compile time.
+static bool indexes_complex(Eval *e, Value object, Value key) {
+  return key.kind == VALUE_NODE && complex_kind(e, object);
+}
+
 Value operate_index(Eval *e, Value object, Value key) {
   object = optional_require(e, object);
   for (int link = 0; link < MAX_METATABLE_CHAIN; link++) {
@@ -148,7 +153,7 @@ Value operate_index(Eval *e, Value object, Value key) {
     if (object.table->by_axis && key.kind == VALUE_NODE && ir_is_integer(key.node, 0) &&
         proto_has_literal_zero(e->frame->proto, e->frame->pc, 0))
       FAIL(e, "there is no axis 0; axes count from 1, so the first extent is a.shape[1]");
-    Value value = table_fetch(e, object.table, key);
+    Value value = indexes_complex(e, object, key) ? NIL : table_fetch(e, object.table, key);
     bool may_be_nil = value.kind == VALUE_NIL || (value.kind == VALUE_OPTIONAL && !value.or_false);
     Value handler = may_be_nil ? metafield(e, object, "__index") : NIL;
     if (handler.kind == VALUE_NIL) return value;
@@ -168,7 +173,8 @@ void operate_newindex(Eval *e, Value object, Value key, Value value) {
     }
     if (usable(e, object).kind != VALUE_TABLE) refuse(e, "index", object);
     Value handler = metafield(e, object, "__newindex");
-    if (handler.kind == VALUE_NIL || table_get(e, object.table, key).kind != VALUE_NIL) {
+    if (handler.kind == VALUE_NIL ||
+        (!indexes_complex(e, object, key) && table_get(e, object.table, key).kind != VALUE_NIL)) {
       table_set(e, object.table, key, value);
       return;
     }
