@@ -380,7 +380,31 @@
 ---@field vecdot fun(a: gpu.Array, b: gpu.Array, axis?: any, options?: gpu.Reducing): any # The same as gpu.vecdot.
 ---@field matrix_transpose fun(a: gpu.Value): gpu.Value # The same as gpu.transpose.
 
+---@alias gpu.Along { n: integer?, axis: integer?, norm: string?, out: gpu.Array? }
+---@alias gpu.Transform fun(x: gpu.Array, options?: gpu.Along): gpu.Array
+---@alias gpu.Over { s: (integer|integer[])?, axes: (integer|integer[])?, norm: string?, out: gpu.Array? }
+---@alias gpu.TransformN fun(x: gpu.Array, options?: gpu.Over): gpu.Array
+---@alias gpu.Frequencies fun(n: integer, options?: { d: number?, dtype: gpu.Dtype?, device: string? }): gpu.Array
+---@alias gpu.Shift fun(x: gpu.Array, options?: { axes: (integer|integer[])?, out: gpu.Array? }): gpu.Array
+
+---@class gpu.Fft `norm` is "backward", "ortho" or "forward".
+---@field fft gpu.Transform # The discrete Fourier transform along an axis, by default the last.
+---@field ifft gpu.Transform # The inverse of fft.
+---@field rfft gpu.Transform # The n // 2 + 1 first terms of the transform of a real array.
+---@field irfft gpu.Transform # The inverse of rfft. Give n if it may be odd.
+---@field hfft gpu.Transform # The real transform of a Hermitian signal, from its first half.
+---@field ihfft gpu.Transform # The inverse of hfft.
+---@field fftn gpu.TransformN # The transform along several axes, by default all.
+---@field ifftn gpu.TransformN # The inverse of fftn.
+---@field rfftn gpu.TransformN # fftn of a real array, with half the terms along the last of the axes.
+---@field irfftn gpu.TransformN # The inverse of rfftn.
+---@field fftfreq gpu.Frequencies # The frequency of each term of fft, for n samples that lie d apart.
+---@field rfftfreq gpu.Frequencies # The frequency of each term of rfft.
+---@field fftshift gpu.Shift # Rolled so that the frequency 0 is in the middle.
+---@field ifftshift gpu.Shift # The inverse of fftshift.
+
 ---@class gpu: gpu.Operations
+---@field fft gpu.Fft # Fourier transforms.
 ---@field linalg gpu.Linalg # Linear algebra: systems, factorisations and norms.
 ---@field array fun(nested: table|number|boolean, dtype?: gpu.Placement): gpu.Array # An array of these elements.
 ---@field empty gpu.Make # An array of unset elements.

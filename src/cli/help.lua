@@ -7,6 +7,7 @@ local PREFIXES = {
   ["gpu"] = "gpu.",
   ["gpu.Operations"] = "gpu.",
   ["gpu.Linalg"] = "gpu.linalg.",
+  ["gpu.Fft"] = "gpu.fft.",
   ["gpu.Array"] = "a.",
   ["gpu.Kernel"] = "k:",
   ["gpu.Stream"] = "s:",
@@ -67,9 +68,8 @@ return function(topic)
       names[#names + 1] = entry.name
       fits = fits or topic ~= nil and rawequal(gpu[entry.name], topic)
     end
-    if entry.prefix == "gpu.linalg." then
-      fits = fits or rawequal(gpu.linalg, topic) or rawequal(gpu.linalg[entry.name], topic)
-    end
+    local owner = gpu[entry.prefix:match "^gpu%.(%a+)%.$"]
+    if owner then fits = fits or rawequal(owner, topic) or rawequal(owner[entry.name], topic) end
     if fits then found[#found + 1] = entry.text end
   end
   if #found > 0 then return print(table.concat(found, "\n")) end

@@ -1,4 +1,6 @@
 // Puts the `gpu` table together.
+#include <string.h>
+
 #include "cpu/device.h"
 #include "front/front.h"
 #include "gputile.h"
@@ -31,6 +33,10 @@ static const char *const in_linalg[] = {
 // And those that it shares with `gpu`: the name there, and here.
 static const char *const also_in_linalg[][2] = {
     {"matmul", "matmul"}, {"transpose", "matrix_transpose"}, {"tensordot", "tensordot"}, {"vecdot", "vecdot"}};
+
+// The functions of `gpu.fft`, likewise.
+static const char *const in_fft[] = {"fft",    "ifft", "fftn",  "ifftn",   "rfft",     "irfft",    "rfftn",
+                                     "irfftn", "hfft", "ihfft", "fftfreq", "rfftfreq", "fftshift", "ifftshift"};
 
 // Functions of `gpu` that must see all the work of the function that they are given, and no other.
 static const char *const unrecorded[] = {"capture", "time", "profile"};
@@ -148,6 +154,16 @@ static void add_linalg(lua_State *L) {
   lua_setfield(L, -2, "linalg");
 }
 
+// Only the shifts are made of operations that gpu.fuse can join.
+static void add_fft(lua_State *L) {
+  lua_createtable(L, 0, COUNT_OF(in_fft));
+  for (int i = 0; i < COUNT_OF(in_fft); i++) {
+    library_push(L, "gpu.fft", in_fft[i], strstr(in_fft[i], "shift") != NULL);
+    lua_setfield(L, -2, in_fft[i]);
+  }
+  lua_setfield(L, -2, "fft");
+}
+
 static void push_gpu(lua_State *L) {
   open_runtime(L);
   precede_exit(L);
@@ -181,6 +197,7 @@ static void push_gpu(lua_State *L) {
   }
   add_operations(L, OPERATION_FUNCTION);
   add_linalg(L);
+  add_fft(L);
   for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);

@@ -22,13 +22,11 @@ local OPTIONAL = {
   {
     table = "fft",
     names = "fft ifft fftn ifftn rfft irfft rfftn irfftn hfft ihfft fftfreq rfftfreq fftshift ifftshift",
-    reason = "there is no gpu.fft, which needs complex dtypes",
   },
   {
     table = "linalg",
     names = "cholesky cross det diagonal eigh eigvalsh inv matmul matrix_norm matrix_power matrix_rank \z
       matrix_transpose outer pinv qr slogdet solve svd svdvals tensordot trace vecdot vector_norm",
-    reason = "there is no such function in gpu.linalg",
   },
 }
 
@@ -50,12 +48,7 @@ describe("the array API standard", function()
 
   for _, part in ipairs(OPTIONAL) do
     for name in part.names:gmatch "%S+" do
-      local f = (part.table == nil and gpu or gpu[part.table] or {})[name]
-      local title = "has " .. (part.table and part.table .. "." or "") .. name
-      it(title, function()
-        if f == nil then pending(part.reason) end
-        assert.is_function(f)
-      end)
+      it(("has %s.%s"):format(part.table, name), function() assert.is_function(gpu[part.table][name]) end)
     end
   end
 end)
