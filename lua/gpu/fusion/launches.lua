@@ -59,9 +59,10 @@ local function add_call(plan, step, call, reads, writes)
   local operation = name:find "^__" and operations[name] or gpu[name]
   local first, second =
     call.results[1] and call.results[1].buffer.number, call.results[2] and call.results[2].buffer.number
+  local has_out = #call.targets > 0
   local function run(arrays)
     local a, b = operation(core.arguments(arrays, position))
-    if first then arrays[first] = a end
+    if first then arrays[first] = has_out and b or a end
     if second then arrays[second] = b end
   end
   add(plan, step, { reads = reads, writes = writes, run = run, makes_results = true })

@@ -119,11 +119,14 @@ static bool read_lesson(lua_State *L, int first, const Given *given, Lesson *les
     const Array *result = to_array(L, first + 1 + i);
     if (!result) return false;
     lesson->targets[i] = find_target(given, result);
-    if (i && lesson->targets[i] >= 0 && lesson->targets[i] == lesson->targets[0]) return false;
+    // A plan takes the new results to be the last.
+    if (i && lesson->targets[i] >= 0 && (lesson->targets[0] < 0 || lesson->targets[i] == lesson->targets[0]))
+      return false;
     if (lesson->targets[i] >= 0) continue;
     if (*result->buffer || array_owner(result)->pending.slot >= 0 || !strided_is_row_major(&result->view)) return false;
-    lesson->dtypes[i] = result->view.dtype, lesson->device = array_device(result), lesson->rank = result->view.rank;
-    memcpy(lesson->shape, result->view.shape, sizeof lesson->shape);
+    lesson->dtypes[i] = result->view.dtype, lesson->device = array_device(result);
+    lesson->ranks[i] = result->view.rank;
+    memcpy(lesson->shapes[i], result->view.shape, sizeof lesson->shapes[i]);
   }
   return true;
 }

@@ -144,8 +144,8 @@ static void push_results(lua_State *L, Record *record, const Given *given, const
       if (!push_given(L, 1, argument_count, given->items[lesson->targets[i]].array)) lua_pushnil(L);
       continue;
     }
-    Strided view = {.dtype = lesson->dtypes[i], .rank = lesson->rank};
-    memcpy(view.shape, lesson->shape, sizeof view.shape);
+    Strided view = {.dtype = lesson->dtypes[i], .rank = lesson->ranks[i]};
+    memcpy(view.shape, lesson->shapes[i], sizeof view.shape);
     strided_make_row_major(&view);
     push_pending(L, record->module, lesson->device, &view);
   }

@@ -90,8 +90,8 @@ typedef struct Lesson {
   int targets[MOST_RESULTS]; // the operand that each result is written to, or -1 for a new array
   DType dtypes[MOST_RESULTS];
   Device *device;
-  int rank;
-  int64_t shape[MAX_RANK];
+  int ranks[MOST_RESULTS];
+  int64_t shapes[MOST_RESULTS][MAX_RANK];
 } Lesson;
 
 // The registry holds these for a record, under the addresses of these fields of it.
