@@ -181,7 +181,7 @@
 --- Each row over its root mean square, times the weight.
 ---@field rms_norm fun(x: gpu.Array, weight?: gpu.Value, eps?: number|gpu.Out, options?: gpu.Out): gpu.Array
 --- softmax(q x k^T * scale) x v, on {batch, heads, length, width}.
----@field attention fun(q: gpu.Array, k: gpu.Array, v: gpu.Array, options?: gpu.Attending): gpu.Array
+---@field attention fun(q: gpu.Array, k: gpu.Array, v: gpu.Array, options?: gpu.Attending): gpu.Array, gpu.Array?
 --- The counts in bins of equal width.
 ---@field histogram fun(x: gpu.Array, bins: integer, low: number, high: number, options?: gpu.Out): gpu.Array
 --- A network's convolution, with channels last and weights {out, side..., in}.
@@ -258,7 +258,17 @@
 ---@alias gpu.Convolving gpu.Sliding|{ groups: integer?, tf32: boolean?, out: gpu.Array? }
 ---@alias gpu.Pooling { stride: gpu.Shape?, padding: gpu.Shape?, out: gpu.Array? }
 ---@alias gpu.Pool fun(x: gpu.Array, size: gpu.Shape, options?: gpu.Pooling): gpu.Array
----@alias gpu.Attending { causal: boolean?, scale: number?, length: gpu.Array?, out: gpu.Array? }
+
+---@class gpu.Attending
+---@field causal boolean? # A query sees no key after its own. The last query goes with the last key in use.
+---@field scale number? # Of the scores; 1 / sqrt(width) by default.
+---@field length gpu.Array? # The count of keys in use: one, or one for each entry of the batch.
+---@field mask gpu.Array? # True where a query sees a key. It broadcasts to {batch, heads, queries, keys}.
+---@field bias gpu.Array? # Is added to the scaled scores, and broadcasts likewise.
+---@field window integer? # A query sees only keys that are nearer to its own than this.
+---@field pages gpu.Array? # For each entry of the batch, where along the first axis of k and v its keys lie.
+---@field logsumexp boolean? # Also gives the logarithm of each query's sum of weights.
+---@field out gpu.Array?
 
 ---@class gpu.Array: gpu.Operations A strided view of memory on one device.
 ---@field shape integer[] # The extent of each axis.

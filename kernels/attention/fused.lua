@@ -9,7 +9,7 @@ local core = require "gpu.core"
 ---@field q gpu.Array
 ---@field k gpu.Array
 ---@field v gpu.Array
----@field options { causal: boolean?, scale: number?, length: gpu.Array? }?
+---@field options gpu.Attending? without `logsumexp`
 ---@field outs gpu.Array[]
 ---@field epilogue function from the result in f32 or f64 and then the operands, to a value for each of `outs`
 ---@field operands (gpu.Array|number)[]?
@@ -50,6 +50,5 @@ return function(job)
     operands[n] = describe(x, outs)
   end
   local fusion = { epilogue = job.epilogue, operands = operands, more_outs = { table.unpack(outs, 2) } }
-  local length = options.length and options.length:reshape(1)
-  attend(job.q, job.k, job.v, outs[1], outs[1].shape, job.k.shape, length, options, fusion)
+  attend(job.q, job.k, job.v, outs[1], outs[1].shape, job.k.shape, options, fusion)
 end

@@ -18,6 +18,16 @@ local MOST_KEPT = 256
 ---@field width integer
 ---@field value_width integer
 ---@field causal boolean
+---@field demands gpu.AttentionDemands?
+
+-- What the general kernel asks of a plan.
+---@class gpu.AttentionDemands
+---@field band integer the most keys that a window lets a query see, or 0
+---@field page integer the keys in a page, or 0
+---@field bias_bytes integer of an element of a bias that has a row for each query, or 0
+---@field bias boolean
+---@field mask boolean
+---@field ragged boolean whether each entry of the batch has a length of its own
 
 ---@class gpu.AttentionTile
 ---@field rows integer 1 stands for the kernel for one query
@@ -78,6 +88,7 @@ end
 local function plain_tile(sizes, half, one_query)
   local width = math.max(sizes.width, sizes.value_width)
   if one_query then return { rows = 1, keys = width <= (half and 128 or 64) and 128 or 64, stages = 3, warps = 8 } end
+  if not half and sizes.demands and sizes.queries * sizes.sharing <= 8 then return { rows = 8, keys = 32 } end
   if not half then return width > 128 and { rows = 16, keys = 16 } or { rows = 32, keys = 32 } end
   if width > 128 then return { rows = 64, keys = 32 } end
   return { rows = sizes.queries <= 64 and 64 or 128, keys = 64 }
@@ -89,7 +100,8 @@ end
 local function cpu_tile(sizes)
   if math.max(sizes.width, sizes.value_width) > 512 then return { rows = 16, keys = 16 } end
   local rows = sizes.queries * sizes.sharing
-  local keys = sizes.keys <= 128 and 128 or 256 -- with few rows, each step's start counts
+  -- With few rows, each step's start counts.
+  local keys = (sizes.keys <= 128 or sizes.demands and sizes.demands.mask) and 128 or 256
   if rows <= 12 then return { rows = rows <= 2 and 2 or rows <= 4 and 4 or 12, keys = keys } end
   return { rows = rows <= 24 and 24 or sizes.queries <= 48 and 48 or 96, keys = 128 }
 end
@@ -105,13 +117,15 @@ local function choose(id, dtype, sizes, has_length)
   -- The kernel for one query starts soonest, which counts if few keys are in use, but reads shared keys once a head.
   local one_query = sizes.queries == 1
     and id ~= "cpu"
+    and not sizes.demands
     and (not half or sizes.sharing == 1 and (has_length or not wgmma))
   if wgmma and not one_query then return plans.make(sizes, "wgmma", quickest(sizes, device.multiprocessors)) end
 
   local tile = id == "cpu" and cpu_tile(sizes) or plain_tile(sizes, half, one_query)
   local group = not one_query and 2 * sizes.queries <= tile.rows and sizes.sharing or 1
   local blocks = cdiv(sizes.queries * group, tile.rows) * sizes.heads // group * sizes.batch
-  local possible = sizes.keys // SHORTEST_PART
+  local band = sizes.demands and sizes.demands.band or 0
+  local possible = (band > 0 and math.min(band, sizes.keys) or sizes.keys) // SHORTEST_PART
   local parts = possible > 2 and math.min(device.multiprocessors // blocks, possible, MOST_PARTS) or 1
   return plans.make(sizes, half and not one_query and id ~= "cpu" and "mma" or "fma", tile, group, math.max(parts, 1))
 end
@@ -127,18 +141,23 @@ local kept_count = 0
 ---@param K integer[] the shape of the keys
 ---@param causal boolean
 ---@param has_length boolean
+---@param demands gpu.AttentionDemands?
 ---@return gpu.AttentionPlan
-function plans.choose(id, dtype, shape, K, causal, has_length)
+function plans.choose(id, dtype, shape, K, causal, has_length, demands)
   local step = K[3] <= 2048 and 16 or 128 -- keys that grow from call to call need few plans
   local batch, heads, queries, keys = shape[1], shape[2], shape[3], (K[3] + step - 1) // step * step
   local flags = (causal and 1 or 0) | (has_length and 2 or 0)
   local key = string.pack("zzjjjjjjjB", id, dtype, batch, heads, queries, shape[4], K[2], keys, K[4], flags)
+  if demands then
+    flags = (demands.bias and 1 or 0) | (demands.mask and 2 or 0) | (demands.ragged and 4 or 0)
+    key = key .. string.pack("jjBB", demands.band, demands.page, demands.bias_bytes, flags)
+  end
   if kept[key] then return kept[key] end
   if kept_count == MOST_KEPT then
     kept, kept_count = {}, 0
   end
   local sizes = { batch = batch, heads = heads, sharing = heads // K[2], queries = queries, keys = keys }
-  sizes.width, sizes.value_width, sizes.causal = K[4], shape[4], causal
+  sizes.width, sizes.value_width, sizes.causal, sizes.demands = K[4], shape[4], causal, demands
   kept[key], kept_count = choose(id, dtype, sizes, has_length), kept_count + 1
   return kept[key]
 end

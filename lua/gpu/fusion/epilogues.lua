@@ -102,7 +102,7 @@ local function sole_source(load)
   local buffer = load.buffer
   if not buffer.is_new or buffer.is_wanted or #buffer.writes > 1 or #buffer.readers > 1 then return nil end
   local node = buffer.writes[1]
-  return (node.kind == "product" or TAKE_EPILOGUES[node.call.name]) and node or nil
+  return (node.kind == "product" or TAKE_EPILOGUES[node.call.name] and #node.targets == 1) and node or nil
 end
 
 ---@param a fusion.Node
