@@ -98,6 +98,7 @@ static int input_array(lua_State *L) {
   uint8_t *data = is_new ? push_new_array(L, dtype, (int)rank, shape) : check_array(L, 6, &dtype, &count).data;
   luaL_argcheck(L, is_new || count * (size_t)dtype_bytes(dtype) == bytes, 6, "it has another size");
   input->ops->fetch(L, input, data, offset, bytes);
+  if (dtype_is_complex(dtype)) width /= 2;
   if (big_endian) swap_bytes(data, bytes / width, (int)width);
   // Kernels count on a bool being 0 or 1.
   for (size_t i = 0; dtype == DTYPE_BOOL && i < bytes; i++) data[i] = data[i] != 0;

@@ -20,7 +20,7 @@ static const struct {
 
 static _Noreturn void refuse(Eval *e, const char *action, Value value) {
   const char *variable = variable_text(e, value);
-  if (value.kind == VALUE_VIEW)
+  if (value.kind == VALUE_VIEW || complex_kind(e, value)) // a complex tile has all its metamethods
     FAIL(e, "attempt to %s a whole array%s; in a kernel, load a tile of it with a:load(index, shape)", action,
          variable);
   FAIL(e, "attempt to %s a %s value%s", action,
@@ -173,8 +173,7 @@ void operate_newindex(Eval *e, Value object, Value key, Value value) {
     }
     if (usable(e, object).kind != VALUE_TABLE) refuse(e, "index", object);
     Value handler = metafield(e, object, "__newindex");
-    if (handler.kind == VALUE_NIL ||
-        (!indexes_complex(e, object, key) && table_get(e, object.table, key).kind != VALUE_NIL)) {
+    if (handler.kind == VALUE_NIL || (!complex_kind(e, object) && table_get(e, object.table, key).kind != VALUE_NIL)) {
       table_set(e, object.table, key, value);
       return;
     }

@@ -68,7 +68,8 @@ static SignatureEntry check_entry(lua_State *L, int place) {
   size_t length = strcspn(text, " *");
   const char *rest = text + length + strspn(text + length, " ");
   entry.pointer = !strcmp(rest, "*");
-  bool known = dtype_parse(lua_pushlstring(L, text, length), &entry.dtype) && (entry.pointer || !*rest);
+  bool known = dtype_parse(lua_pushlstring(L, text, length), &entry.dtype) &&
+               (entry.pointer || (!*rest && !dtype_is_complex(entry.dtype)));
   lua_pop(L, 1);
   if (!known)
     fail(L, "entry %d of the signature is %s: write a dtype such as \"i32\" for a number, or \"f32*\" for an array",

@@ -56,6 +56,9 @@ static double typical_size(Side a, Side b, size_t count) {
 // last place and that relative tolerance, the greatest such gap, its place from 1, and the two values there.
 static int core_distance(lua_State *L) {
   Side a = {luaL_checkstring(L, 1), check_dtype_name(L, 2)}, b = {luaL_checkstring(L, 3), check_dtype_name(L, 4)};
+  size_t parts = dtype_is_complex(a.dtype) ? 2 : 1; // each is compared by itself
+  if (dtype_is_complex(a.dtype)) a.dtype = dtype_of_parts(a.dtype);
+  if (dtype_is_complex(b.dtype)) b.dtype = dtype_of_parts(b.dtype);
   size_t count = lua_rawlen(L, 1) / (size_t)dtype_bytes(a.dtype), place = 0;
   luaL_argcheck(L, count == lua_rawlen(L, 3) / (size_t)dtype_bytes(b.dtype), 3, "another length");
   double relative = 0, least = 0, worst = 0;
@@ -76,7 +79,7 @@ static int core_distance(lua_State *L) {
   lua_pushinteger(L, apart);
   lua_pushnumber(L, worst);
   if (!apart) return 2;
-  lua_pushinteger(L, (lua_Integer)place + 1);
+  lua_pushinteger(L, (lua_Integer)(place / parts) + 1);
   push_scalar(L, a.dtype, scalar_read(a.dtype, a.bytes + place * (size_t)dtype_bytes(a.dtype)));
   push_scalar(L, b.dtype, scalar_read(b.dtype, b.bytes + place * (size_t)dtype_bytes(b.dtype)));
   return 5;

@@ -83,6 +83,9 @@ static void dlpack(void) {
   CHECK(lent->dl_tensor.shape[0] == 3 && lent->dl_tensor.strides[0] == 1 && lent->dl_tensor.strides[1] == 3);
   CHECK(!gputile_run(L, "a:free(); assert(gpu.memory().used == 12)", NULL) && !gputile_from_dlpack(L, "b", lent));
   CHECK(!gputile_run(L, "assert(b[3][2] == 6); b:free()", NULL));
+  CHECK(!gputile_run(L, "a = gpu.full(2, gpu.complex(1, 2), 'c128')", NULL) && !gputile_to_dlpack(L, "a", &lent));
+  CHECK(lent->dl_tensor.dtype.code == 5 && lent->dl_tensor.dtype.bits == 128 && !gputile_from_dlpack(L, "b", lent));
+  CHECK(!gputile_run(L, "assert(b[2] == gpu.complex(1, 2)); a:free(); b:free()", NULL));
   CHECK(!gputile_run(L, "assert(gpu.memory().used == 0); a = gpu.ones(1)", NULL));
   CHECK(gputile_to_dlpack(L, "b", &late) && !gputile_to_dlpack(L, "a", &late));
   gputile_close(L);

@@ -15,7 +15,7 @@ function composed.map(f, ...)
 end
 
 local function are_close(a, b, rtol, atol, equal_nan)
-  a, b = gpu.astype(a, "f64"), gpu.astype(b, "f64")
+  a, b = gpu.astype(a, a.dtype:find "^c" and "c128" or "f64"), gpu.astype(b, b.dtype:find "^c" and "c128" or "f64")
   return a == b or not b:isinf() and (a - b):abs() <= atol + rtol * b:abs() or equal_nan and a ~= a and b ~= b
 end
 
@@ -26,7 +26,8 @@ end
 ---@return boolean
 function composed.allclose(a, b, options)
   options = operands.options(options, "rtol, atol, equal_nan")
-  local placement = { dtype = "f64", device = core.is_array(a) and a.device or core.is_array(b) and b.device or "cpu" }
+  local device = core.is_array(a) and a.device or core.is_array(b) and b.device or "cpu"
+  local placement = { dtype = select(2, core.kind(a, b)) and "c128" or "f64", device = device }
   a, b = core.is_array(a) and a or gpu.array(a, placement), core.is_array(b) and b or gpu.array(b, placement)
   local rtol, atol = options.rtol or 1e-5, options.atol or 1e-8
   if type(rtol) ~= "number" or type(atol) ~= "number" then

@@ -159,6 +159,7 @@ for operation, identity in pairs(IDENTITIES) do
     axes, options = operands.axis_and_options(axes, options, name:find "^cum" and "reverse, out" or "keep, out")
     if not held[tile] or core.is_array(axes) then return nil end -- a mistake, which the operation explains
     if tile.dtype == "bool" then tile = tile:astype "u8" end
+    if operands.is_complex(tile) then tile = name == "all" and tile:abs() or (tile - identity):abs() + identity end
     return combined(name, { tile }, axes, options, combine, gpu.minimum, { identity })
   end
 end

@@ -86,7 +86,7 @@ local function check_indices(name, indices, x, length)
   operands.refuse_booleans(name, indices)
   if operands.array(name, indices, "the indices").dtype == "bool" then
     operands.fail(name, "the indices must be integers, not a mask: write a[mask], or gpu.where(mask, a, other)")
-  elseif operands.is_float(indices.dtype) then
+  elseif not indices.dtype:find "^[iu]" then
     operands.fail(name, 'the indices must be integers, not %s: convert them with :astype("i64")', indices.dtype)
   end
   local marked = marks.of(indices) -- padding is no stray index

@@ -111,11 +111,17 @@ end
 ---@return boolean
 function common.is_float(dtype) return dtype:find "f" ~= nil end
 
--- What `dtype=` makes of one array among many: indices and masks keep their dtypes when weights change theirs.
+---@param dtype string
+---@return boolean
+function common.is_complex(dtype) return dtype:find "^c" ~= nil end
+
+-- What `dtype=` makes of one array among many: indices, masks and complex numbers keep their dtypes when weights change
+-- theirs.
 ---@param stored string
 ---@param wanted string?
 ---@return string?
 function common.dtype_among_many(stored, wanted)
+  if wanted and common.is_complex(wanted) then return common.is_complex(stored) and wanted or stored end
   return wanted and common.is_float(wanted) and not common.is_float(stored) and stored or wanted
 end
 
@@ -125,6 +131,11 @@ function common.check_array(value, what)
   if core.is_array(value) then return end
   local hint = type(value) == "table" and ": gpu.array makes one from a table of numbers" or ""
   common.fail("%s must be an array, not a %s%s", what, type(value), hint)
+end
+
+---@param dtype string?
+function common.check_real(dtype)
+  if dtype and common.is_complex(dtype) then common.fail("an image must be real, not %s: use z:abs()", dtype) end
 end
 
 -- Refuses an image that is on another scale than its dtype's, and so would come out white.

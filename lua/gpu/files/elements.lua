@@ -33,7 +33,7 @@ end
 ---@param source gpu.Array
 function elements.put(target, source)
   local dtype, from_float = target.dtype, common.is_float(source.dtype)
-  if dtype == source.dtype or from_float and common.is_float(dtype) then
+  if dtype == source.dtype or from_float and common.is_float(dtype) or common.is_complex(dtype) then
     target:copy(source)
   else
     local converted <close> = from_float and from_floats(source, dtype)

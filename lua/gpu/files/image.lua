@@ -33,6 +33,7 @@ end
 ---@return fun(input: gpu.files.Input, device: string, dtype: string?): any
 local function reader(decode)
   return function(input, device, dtype)
+    common.check_real(dtype)
     local pixels, orientation = decode(input)
     if TURNS[orientation] then pixels = upright(pixels, TURNS[orientation]) end
     dtype = dtype or pixels.dtype
@@ -53,6 +54,7 @@ end
 ---@return gpu.Array pixels with three axes
 local function check_image(image, max_side)
   common.check_array(image, "an image")
+  common.check_real(image.dtype)
   local pixels = image.ndim == 2 and image:unsqueeze(3) or image
   local shape, text = pixels.shape, common.shape_text(image.shape)
   if #shape ~= 3 or shape[3] < 1 or shape[3] > 4 then

@@ -10,7 +10,7 @@ local ALIGNMENT = 64
 -- stylua: ignore
 local DTYPES = {
   b1 = "bool", i1 = "i8", i2 = "i16", i4 = "i32", i8 = "i64", u1 = "u8", u2 = "u16", u4 = "u32", u8 = "u64",
-  f2 = "f16", f4 = "f32", f8 = "f64",
+  f2 = "f16", f4 = "f32", f8 = "f64", c8 = "c64", c16 = "c128",
 }
 
 ---@param input gpu.files.Input
@@ -58,7 +58,10 @@ local function describe(input, others_may_follow)
   local descr = field(header, "descr", "['\"]([^'\"]*)['\"]")
   local dtype = DTYPES[descr:match "^[<>|=]?(.*)"]
   if not dtype then
-    fail("its dtype is '%s', and only booleans, integers and floats of 16 to 64 bits are read", common.excerpt(descr))
+    fail(
+      "its dtype is '%s', and only booleans, integers, and floats of 16 to 64 bits or their complex numbers are read",
+      common.excerpt(descr)
+    )
   end
   local order = field(header, "fortran_order", "(%a+)")
   if order ~= "True" and order ~= "False" then fail "its header has no valid 'fortran_order'" end

@@ -13,7 +13,7 @@ local METADATA = "__metadata__"
 -- stylua: ignore
 local DTYPES = {
   BOOL = "bool", I8 = "i8", I16 = "i16", I32 = "i32", I64 = "i64", U8 = "u8", U16 = "u16", U32 = "u32", U64 = "u64",
-  F16 = "f16", BF16 = "bf16", F32 = "f32", F64 = "f64", F8_E4M3 = "f8e4m3", F8_E5M2 = "f8e5m2",
+  F16 = "f16", BF16 = "bf16", F32 = "f32", F64 = "f64", F8_E4M3 = "f8e4m3", F8_E5M2 = "f8e5m2", C64 = "c64",
 }
 
 ---@param input gpu.files.Input
@@ -157,6 +157,9 @@ local function write(output, tensors, options)
     local key = quote(name, "a tensor's name")
     if name == METADATA then fail("'%s' cannot name a tensor: use the option {metadata = ...}", name) end
     common.check_array(array, ("tensor '%s'"):format(name))
+    if array.dtype == "c128" then
+      fail("tensor '%s' is c128, which this format lacks: write a .npz file, or use :astype \"c64\"", name)
+    end
     entries[#entries + 1] = { key = key, array = array, width = core.element_bytes[array.dtype] }
   end
   -- With the widest elements first, every tensor is aligned.

@@ -89,7 +89,7 @@ end
 ---@return gpu.Array
 function common.integers(name, x, what)
   local dtype = operands.array(name, x, what).dtype
-  if dtype == "bool" or operands.is_float(dtype) then
+  if not dtype:find "^[iu]" then
     operands.fail(name, '%s must be integers, not %s: convert them with :astype("i64")', what, dtype)
   end
   return x

@@ -84,7 +84,7 @@ local function contracted(a, b, needed)
   if inner == "" then
     product = left * right
   elseif rows == "" and columns == "" then
-    product = contractions.vecdot(left, right:transpose())
+    product = contractions.vecdot(operands.is_complex(left) and left:conj() or left, right:transpose())
   else
     if batch == "" then
       left, right = left[1], right[1]
@@ -230,7 +230,10 @@ function contractions.vecdot(a, b, axis, options)
     operands.fail("vecdot", "%s must have one extent along axis %d", shapes, rank - back)
   end
   local dtype = gpu.result_type(a, b)
-  dtype = operands.is_float(dtype) and (operands.widened[dtype] or dtype) or dtype == "u64" and dtype or "i64"
+  if not dtype:find "^c" then
+    dtype = operands.is_float(dtype) and (operands.widened[dtype] or dtype) or dtype == "u64" and dtype or "i64"
+  end
+  if operands.is_complex(a) then a = a:conj() end
   local sums = (common.as(a, dtype) * common.as(b, dtype)):sum(rank - back)
   return common.reduced("vecdot", sums, { rank - back }, axis ~= nil or rank > 1, options)
 end

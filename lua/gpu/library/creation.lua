@@ -57,7 +57,10 @@ function creation.linspace(first, last, count, options)
   local values = places * ((last + 0.0 - first) / math.max(steps, 1)) + (first + 0.0)
   if steps > 0 then values = gpu.where(places:eq(steps), last + 0.0, values) end
   local result = gpu.empty(count, { dtype = dtype, device = options.device })
-  return result:copy(operands.is_float(dtype) and values or values:floor():astype(dtype == "u64" and "u64" or "i64"))
+  return result:copy(
+    (operands.is_float(dtype) or operands.is_complex(result)) and values
+      or values:floor():astype(dtype == "u64" and "u64" or "i64")
+  )
 end
 
 local function meshgrid(options, ...)

@@ -71,6 +71,7 @@ end
 ---@param options { ord: number?, keep: boolean?, out: any }
 ---@return gpu.Array|number
 function norms.vector_norm(x, axis, options)
+  if operands.is_complex(x) then x = x:abs() end
   local axes, ord = axes_of(matrices.real("vector_norm", x), axis), options.ord == nil and 2 or options.ord
   if type(ord) ~= "number" or ord ~= ord then
     operands.fail("vector_norm", "ord must be a number, such as 1, 2 or math.huge, not %s", core.show(ord))

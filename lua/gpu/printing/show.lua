@@ -74,6 +74,7 @@ end
 ---@param array gpu.Array
 local function show(array)
   common.check_array(array, "what gpu.show draws")
+  common.check_real(array.dtype)
   local view = array.ndim == 1 and array:unsqueeze(1) or array
   if array.size == 0 or not (view.ndim == 2 or view.ndim == 3 and view.shape[3] <= 4) then
     local shape = common.shape_text(array.shape)

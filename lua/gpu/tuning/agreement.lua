@@ -69,7 +69,8 @@ end
 ---@param b gpu.Outcome
 ---@return number
 local function tolerance_for(piece, a, b)
-  local roundoff = math.max(a.trace.roundoff, b.trace.roundoff, piece.dtype == "f64" and 2 ^ -53 or 2 ^ -24)
+  local roundoff =
+    math.max(a.trace.roundoff, b.trace.roundoff, (piece.dtype == "f64" or piece.dtype == "c128") and 2 ^ -53 or 2 ^ -24)
   local size = math.max(#piece.bytes // core.element_bytes[piece.dtype], 1)
   local terms = math.min(math.max(a.trace.largest, b.trace.largest) / size, math.max(a.trace.chain, b.trace.chain))
   return math.min(8 * roundoff + math.min(roundoff, 2 ^ -24) * (1024 + terms / 4), LOOSEST)

@@ -29,7 +29,14 @@ function functions.expm1(z)
   return new(gpu.expm1(z.re) * gpu.cos(z.im) - 2 * half * half, scaled(gpu.exp(z.re), gpu.sin(z.im)))
 end
 
-function functions.log(z) return new(gpu.log(functions.abs(z)), gpu.atan2(z.im, z.re)) end
+-- Near the unit circle, the magnitude would round away what its logarithm is made of.
+function functions.log(z)
+  local long, short = gpu.maximum(gpu.abs(z.re), gpu.abs(z.im)), gpu.minimum(gpu.abs(z.re), gpu.abs(z.im))
+  local excess = (long - 1) * (long + 1) + short * short
+  local size = where(gpu.lt(gpu.abs(excess), 0.5), gpu.log1p(excess) / 2, gpu.log(functions.abs(z)))
+  return new(size, gpu.atan2(z.im, z.re))
+end
+
 function functions.log2(z) return functions.log(z) / math.log(2) end
 function functions.log10(z) return functions.log(z) / math.log(10) end
 
@@ -47,7 +54,7 @@ function functions.sqrt(z)
   large, small = where(is_steep, math.huge, large), where(is_steep, math.huge, small)
   return new(where(is_left, small, large), gpu.copysign(where(is_left, large, small), z.im))
 end
-local sqrt = functions.sqrt
+local sqrt = functions.sqrt ---@type fun(z: Tile): Tile
 
 function functions.sinh(z) return new(gpu.sinh(z.re) * gpu.cos(z.im), scaled(gpu.cosh(z.re), gpu.sin(z.im))) end
 function functions.cosh(z) return new(gpu.cosh(z.re) * gpu.cos(z.im), scaled(gpu.sinh(z.re), gpu.sin(z.im))) end

@@ -112,10 +112,16 @@ function complex.cat(tiles, ...)
   for _, x in ipairs(tiles) do
     widest = parts(x, widest)
   end
-  for k, x in ipairs(tiles) do
-    local re, im = parts(x, widest)
-    res[k], ims[k] = re, im or op.where(true, 0, re)
+  -- In a loop, the tiles would lose the marks on their padding.
+  local function split(first, last)
+    if first < last then
+      split(first, (first + last) // 2)
+      return split((first + last) // 2 + 1, last)
+    end
+    local re, im = parts(tiles[first], widest)
+    res[first], ims[first] = re, im or complex.imag(re)
   end
+  split(1, #tiles)
   return new(op.cat(res, ...), op.cat(ims, ...))
 end
 

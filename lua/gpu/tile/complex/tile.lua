@@ -32,7 +32,7 @@ local parts = Complex.parts
 
 ---@param re Tile
 ---@param im Tile
----@return Tile
+---@return any
 function Complex.new(re, im)
   re, im = parts(re, im), parts(im, re)
   local both = re + im
@@ -99,6 +99,7 @@ end
 function Complex.__pow(x, y)
   if op.kind(y) == "number" and math.type(y) == "integer" then
     local power, left = new(op.where(true, 1, x.re), 0), math.abs(y)
+    if y < 0 then x = 1 / x end
     local is_first = true -- 1 times an infinity has a NaN in it
     while left ~= 0 do
       if left & 1 == 1 then
@@ -106,7 +107,7 @@ function Complex.__pow(x, y)
       end
       x, left = x * x, left >> 1
     end
-    return gpu.where(y < 0, 1 / power, power)
+    return power
   end
   local a, b = parts(x, y)
   x = new(a, b or 0)
@@ -117,16 +118,22 @@ end
 function Complex.__eq(x, y) return op.eq(gpu.real(x), gpu.real(y)) & op.eq(gpu.imag(x), gpu.imag(y)) end
 
 local function refuse() op.fail "complex numbers have no order, remainder or bits; use z:real() or z:abs()" end
-for event in ("lt le idiv mod band bor bxor shl shr bnot"):gmatch "%S+" do
-  Complex["__" .. event] = refuse
+for event in ("__lt __le __idiv __mod __band __bor __bxor __shl __shr __bnot"):gmatch "%S+" do
+  rawset(Complex, event, refuse)
 end
+
+-- A method must be the function of `gpu`, since that of a real tile may not look for complex arguments.
+---@param real any a tile or a view
+---@param key string
+---@return any
+function Complex.field(real, key) return op.kind(real[key]) == "function" and gpu[key] or real[key] end
 
 local function item(x, index) return x[index] end
 
 function Complex.__index(z, key)
   if op.kind(key) ~= "string" then return Complex.each(item, z, key) end
   if key == "dtype" then return z.re.dtype == "f64" and "c128" or "c64" end
-  return z.re[key]
+  return Complex.field(z.re, key)
 end
 
 function Complex.__newindex() op.fail "cannot assign into a complex tile: tiles do not change" end

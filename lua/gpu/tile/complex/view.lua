@@ -62,10 +62,10 @@ end
 function View.reading(name, last)
   return function(view, ...)
     local arguments, count = { ... }, math.max(last, select("#", ...))
-    local options, words = arguments[last], {}
+    local options = arguments[last]
     local pad = op.kind(options) == "table" and options.pad or nil
     check(name, view, pad)
-    for k, plane in ipairs(planes_of(view)) do
+    local function read(plane, k)
       if op.kind(pad) == "number" or op.kind(pad) == "tile" then
         local own = {}
         for key, value in pairs(options) do
@@ -73,9 +73,11 @@ function View.reading(name, last)
         end
         own.pad, arguments[last] = select(k, View.pack(pad, view.dtype)), own
       end
-      words[k] = op[name](plane, table.unpack(arguments, 1, count))
+      return op[name](plane, table.unpack(arguments, 1, count))
     end
-    return View.unpack(words[1], words[2])
+    -- In a loop, the tiles would lose the marks on their padding.
+    local planes = planes_of(view)
+    return View.unpack(read(planes[1], 1), planes[2] and read(planes[2], 2))
   end
 end
 
@@ -100,7 +102,7 @@ function View.__index(view, key)
     return View.unpack(planes[1][key], planes[2] and planes[2][key])
   end
   if key == "dtype" then return planes[2] and "c128" or "c64" end
-  local field = planes[1][key]
+  local field = Complex.field(planes[1], key)
   for axis in op.unroll(1, key == "strides" and planes[2] and #field or 0) do
     field[axis] = field[axis] // 2
   end
