@@ -18,6 +18,8 @@ DTYPES = {
     torch.float16: b"f16",
     torch.float32: b"f32",
     torch.float64: b"f64",
+    torch.complex64: b"c64",
+    torch.complex128: b"c128",
     torch.int32: b"i32",
     torch.int64: b"i64",
     torch.bool: b"bool",

@@ -11,5 +11,6 @@ sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh""".split()
 parts = [-2.5, -0.25, -0.0, 0.0, 0.75, 3]
 z = np.array([complex(re, im) for re in parts for im in parts if re or im])
 values = {name: getattr(np, name)(z) for name in NAMES}
-# Stored big-endian, in which each part is swapped by itself.
-np.savez_compressed(os.path.join(os.path.dirname(os.path.abspath(__file__)), "complex.npz"), z=z.astype(">c16"), **values)
+path = os.path.join(os.path.dirname(os.path.abspath(__file__)), "complex.npz")
+# The points are big-endian, in which each part is swapped by itself.
+np.savez_compressed(path, z=z.astype(">c16"), **values)
