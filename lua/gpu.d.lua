@@ -217,6 +217,7 @@
 ---@field windows fun(a: gpu.Array, axis: integer, size: integer, step?: integer): gpu.Array
 ---@field moveaxis fun(a: gpu.Array, from: gpu.Shape, to: gpu.Shape): gpu.Array # A view with axes moved.
 ---@field unstack fun(a: gpu.Array, axis?: integer): gpu.Array[] # A view of each entry of an axis.
+---@field split fun(a: gpu.Array, sizes: integer|integer[], axis?: integer): gpu.Array[] # Equal parts, or such sizes.
 ---@field broadcast_arrays fun(a: gpu.Array, ...: gpu.Array): gpu.Array, ... # Read-only views of one shape.
 --- Read-only views of vectors over their grid.
 ---@field meshgrid fun(x: gpu.Array, ...: gpu.Array|{ indexing: "xy"|"ij" }): gpu.Array, ...
@@ -456,6 +457,7 @@
 ---@field bid fun(axis: integer): integer # In a kernel, this block's place in the grid, from 1.
 ---@field num_blocks fun(axis: integer): integer # In a kernel, the grid's length.
 ---@field cdiv fun(a: gpu.Value, b: gpu.Value): integer # a / b, rounded up.
+---@field constant fun(x: any, name?: string): any # Makes a number, or those of a table, compile-time.
 ---@field unroll fun(first: integer, last: integer, step?: integer): (fun(): integer) # For a loop that is unrolled.
 ---@field devices fun(): gpu.Device[] # The usable GPUs, and then the CPU.
 ---@field device fun(id?: string): gpu.Device # The device in use, or the one named.

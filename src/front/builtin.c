@@ -4,6 +4,7 @@
 #include "front/builtin.h"
 #include "front/complex.h"
 #include "front/host.h"
+#include "front/lookup.h"
 #include "front/loop.h"
 #include "front/table.h"
 
@@ -120,7 +121,8 @@ static Values next_item(const Call *call) {
   Eval *e = call->e;
   Value list = any_at(call, 0);
   int64_t position = (int64_t)((uint64_t)integer_at(call, 1) + 1);
-  Value item = list.kind == VALUE_TABLE || position <= length_of(e, list) ? item_of(e, list, position) : NIL;
+  bool ends_at_nil = list.kind == VALUE_TABLE && !is_row(e, list);
+  Value item = ends_at_nil || position <= length_of(e, list) ? item_of(e, list, position) : NIL;
   return usable(e, item).kind == VALUE_NIL ? one_value(e, NIL)
                                            : copy_values(e, VALUES(integer_value(e, position), item));
 }
@@ -367,12 +369,21 @@ static Values run_fail(const Call *call) {
   FAIL(e, "%s%s", text_string(&message), format);
 }
 
+static void demand_value(Eval *e, Value value, const char *what, int depth) {
+  if (value.kind == VALUE_NODE) demand_constant(e, value.node, what);
+  if (value.kind == VALUE_VIEW || is_row(e, value))
+    FAIL(e, "%s must be known at compile time, so it cannot be an array; its .shape can", what);
+  if (value.kind != VALUE_TABLE) return;
+  if (depth == MAX_MERGED_DEPTH) FAIL(e, "%s has tables nested more than %d deep", what, MAX_MERGED_DEPTH);
+  Values keys = table_keys(e, value.table);
+  for (int i = 0; i < keys.count; i++)
+    demand_value(e, definite(e, table_get(e, value.table, keys.items[i])), what, depth + 1);
+}
+
 static Values run_constant(const Call *call) {
   Eval *e = call->e;
   Value value = definite(e, value_at(call->arguments, 0));
-  if (value.kind == VALUE_NODE)
-    demand_constant(e, value.node,
-                    is_given(call, 1) ? demand_string(e, call->arguments.items[1], "what") : "this value");
+  demand_value(e, value, is_given(call, 1) ? demand_string(e, call->arguments.items[1], "its name") : "this value", 0);
   return one_value(e, value);
 }
 

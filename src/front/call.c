@@ -117,6 +117,8 @@ Values eval_call(Eval *e, Value function, Values arguments) {
   }
   if (function.kind != VALUE_FUNCTION) fail_to_call(e, function, arguments);
   const Function *callee = function.function;
+  for (int i = 0; callee->operation && i < arguments.count; i++)
+    arguments.items[i] = optional_require_items(e, arguments.items[i]);
   Value for_complex = callee->operation ? complex_operation(e, callee->operation, arguments) : NIL;
   if (for_complex.kind == VALUE_FUNCTION) callee = for_complex.function;
   if (callee->operation && !callee->intrinsic) {

@@ -71,6 +71,35 @@ static Trace trace_causes(Eval *e, Node *root, bool modest) {
   return trace;
 }
 
+bool depends_on_data(Eval *e, Node *node) {
+  Map seen = {0};
+  Nodes pending = {0};
+  PUSH(e->scratch, pending, node);
+  while (pending.count) {
+    node = pending.items[--pending.count];
+    if (map_find(&seen, (uint64_t)node->id)) continue;
+    map_put(e->scratch, &seen, (uint64_t)node->id, node);
+    spend(e, 1);
+    if (!is_scalar(node)) return true;
+    if (node->op == OP_RESULT && (node->owner->op == OP_IF || node->owner->op == OP_FOR)) {
+      const Node *owner = node->owner;
+      for (int i = 0; i < owner->operand_count; i++) PUSH(e->scratch, pending, owner->operands[i]);
+      for (int side = 0; side < (owner->op == OP_IF ? 2 : 1); side++) {
+        const Nodes *yields = &owner->regions[side]->yields;
+        for (int i = 0; i < yields->count; i++)
+          if (owner->op == OP_FOR || i == node->at.index) PUSH(e->scratch, pending, yields->items[i]);
+      }
+    } else if (op_has(node->op, ELEMENTWISE)) {
+      for (int i = 0; i < node->operand_count; i++) PUSH(e->scratch, pending, node->operands[i]);
+    } else if (node->op == OP_PARAMETER) { // of a loop that is still open: only its type tells where it comes from
+      if (!node->type.weak && !dtype_is_integer(node->type.dtype)) return true;
+    } else if (node->op != OP_CONSTANT && node->op != OP_NUMBER && node->op != OP_EXTENT) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // The user's lines in a chain of calls, copied so that they outlast the attempt.
 static const Where *lasting_where(Arena *arena, const Where *where) {
   where = where_of_user(where);

@@ -4,9 +4,10 @@
 //     call.c      inlining calls                           frame.c     lines, and the names of variables
 //     flow.h      branches, and joining paths              loop.h      rolled and unrolled loops
 //     value.c     strings, and describing values           table.h     tables and the heap
-//     operate.c   operators, indexing and metamethods      optional.c  numbers that may be nil
+//     operate.c   operators, indexing and metamethods      optional.c  numbers and tables that may be nil
 //     host.h      reading the host, by guards              demand.c    making a value known by starting again
 //     builtin.h   Lua's own library                        mistakes.h  explaining errors
+//     lookup.h    indexing by run-time keys
 #pragma once
 
 #include "front/proto.h"
@@ -24,6 +25,7 @@ enum {
   MAX_HOST_READS = 1 << 14,
   MAX_VARIANTS = 2048,        // with the same functions
   MAX_MERGED_DEPTH = 6,       // of tables within tables that differ between paths
+  MAX_LOOKUP_ITEMS = 1024,    // among which a run-time key chooses
   VALUES_BEFORE_RUN_TIME = 2, // that a captured number may have had
   VALUES_FOR_WARNING = 16,
 };
@@ -205,6 +207,12 @@ typedef enum OptionalPart { IS_THERE, CONTENT } OptionalPart; // heap slots, cou
 
 // Whether an optional can stand for both, and whether it would be false, not nil, where it is missing.
 bool optional_unites(Value a, Value b, bool *or_false);
+// Whether one is a table, and the other certainly is not.
+bool optional_is_table_or_none(Value a, Value b);
+// `content` where `there` holds, and elsewhere nil.
+Value optional_of(Eval *e, Node *there, Value content);
+// Whether it is certainly nil or false.
+bool optional_is_missing(Eval *e, const Heap *heap, Value value);
 // Its two slots are still to be set.
 Value optional_new(Eval *e, bool or_false);
 // Of an optional, or of any value that one can stand for.
@@ -213,14 +221,19 @@ Value optional_part(Eval *e, const Heap *heap, Value value, OptionalPart part);
 Value optional_given(Eval *e, Value value, bool truth);
 // The same if the branches that lead here have tested it.
 Value optional_settle(Eval *e, Value value);
-// The number. Where there is none, the block ends with an error.
+// The content. Where there is none, the block ends with an error.
 Value optional_require(Eval *e, Value value);
+// Likewise for the items of a list, where data decides whether they are there.
+Value optional_require_items(Eval *e, Value list);
 _Noreturn void optional_refuse(Eval *e, Value value);
 
 // ---- demand.c
 
 // Whether the number or extent at a path is to be fixed, or the loop at a site unrolled.
 bool marked(const Eval *e, uint64_t key);
+// Whether `node` is a tile, or depends on a block id or an array's contents: so that no mark is likely to make it
+// known.
+bool depends_on_data(Eval *e, Node *node);
 // Marks what `node` depends on and starts again, unless nothing new would be marked. If `modest`, it also returns when
 // fixing numbers and extents alone would not make the node known.
 void blame(Eval *e, Node *node, const char *reason, bool modest);

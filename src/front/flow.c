@@ -172,6 +172,7 @@ typedef struct Merge {
   Handover *h;
   const Heap *heaps[2];
   Map stand_ins; // by the pair of tables
+  bool keeps[2]; // an optional holds a table that this side may have made
 } Merge;
 
 static void merge_values(Eval *e, Merge *m, Value *place, Value a, Value b, int depth);
@@ -199,17 +200,27 @@ static Table *merge_tables(Eval *e, Merge *m, Table *a, Table *b, int depth) {
   return merged;
 }
 
+static void merge_optionals(Eval *e, Merge *m, Value optional, const Value sides[2], int depth) {
+  for (OptionalPart part = IS_THERE; part <= CONTENT; part++) {
+    Value parts[2] = {optional_part(e, m->heaps[0], sides[0], part), optional_part(e, m->heaps[1], sides[1], part)};
+    for (int side = 0; side < 2; side++) {
+      if (parts[side].kind != VALUE_TABLE || !optional_is_missing(e, m->heaps[!side], sides[!side])) continue;
+      parts[!side] = parts[side];
+      m->keeps[side] = true;
+    }
+    merge_values(e, m, heap_place(e, e->heap, optional.cell + (int)part), parts[0], parts[1], depth);
+  }
+}
+
 static void merge_values(Eval *e, Merge *m, Value *place, Value a, Value b, int depth) {
   spend(e, 1);
   *place = a = a.kind == VALUE_ABSENT ? NIL : a;
   b = b.kind == VALUE_ABSENT ? NIL : b;
   if (same_value(a, b)) return;
   bool or_false;
-  if (optional_unites(a, b, &or_false)) {
-    *place = optional_new(e, or_false);
-    for (OptionalPart part = IS_THERE; part <= CONTENT; part++)
-      merge_values(e, m, heap_place(e, e->heap, place->cell + (int)part), optional_part(e, m->heaps[0], a, part),
-                   optional_part(e, m->heaps[1], b, part), depth);
+  // Code for one table or for none is simpler, so a branch that could be made known is left to be demanded.
+  if (optional_unites(a, b, &or_false) && (!optional_is_table_or_none(a, b) || depends_on_data(e, m->h->condition))) {
+    merge_optionals(e, m, *place = optional_new(e, or_false), (Value[]){a, b}, depth);
     return;
   }
   if (a.kind == b.kind) {
@@ -220,7 +231,18 @@ static void merge_values(Eval *e, Merge *m, Value *place, Value a, Value b, int 
   *place = (Value){.kind = VALUE_POISON, .poison = make_poison(e, m->h, a, b)};
 }
 
-// An object that only one side made cannot be reached afterwards, and neither can a closure over a cell of one side.
+// Brings along all that only this side made.
+static void keep_objects(Eval *e, const Merge *m, int side) {
+  const Heap *own = m->heaps[side], *other = m->heaps[!side];
+  for (int slot = -1; (slot = heap_next_difference(e, own, other, slot + 1)) >= 0;) {
+    if (!heap_has(e, own, slot) || heap_has(e, other, slot)) continue;
+    Value *place = heap_place(e, e->heap, slot);
+    *place = heap_get(own, slot);
+    hand_alone(e, m->h, place, side);
+  }
+}
+
+// An object or a cell that only one side made cannot be reached afterwards, but through an optional.
 static Edge *merge_edges(Eval *e, Handover *h, Edge *a, const Edge *b) {
   Merge m = {h, .heaps = {a->heap, b->heap}};
   Edge *merged = COPY(e, Edge, *a);
@@ -240,6 +262,8 @@ static Edge *merge_edges(Eval *e, Handover *h, Edge *a, const Edge *b) {
     else if (heap_get(smaller, slot).kind != VALUE_ABSENT)
       *heap_place(e, e->heap, slot) = ABSENT;
   }
+  for (int side = 0; side < 2; side++)
+    if (m.keeps[side]) keep_objects(e, &m, side);
   return merged;
 }
 

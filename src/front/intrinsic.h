@@ -6,7 +6,6 @@
 // Lua in the module "gpu.tile" reaches every operation through `local op = require "gpu.intrinsics"`: op.NAME is the
 // intrinsic NAME, hidden or not, or else that field of "gpu.tile". It also has the hidden intrinsics
 //     op.fail(format, ...)   a compile-time error at the user's line; each %s shows a value as value_text does
-//     op.constant(x, what)   the number or boolean x, demanded at compile time
 //     op.kind(x)             "view"; "tile", of any rank; "number", for a Lua number; or else type(x)
 // and op.check_tile, op.check_axis and op.check_options, which tile_math.c describes.
 // Whatever that module captures is taken never to change.
@@ -34,7 +33,7 @@ typedef enum ValueKind {
   VALUE_OPAQUE, // the host's userdata or coroutine
   VALUE_TEXT,   // a string with run-time numbers in it, good for messages
   // No intrinsic is given these.
-  VALUE_OPTIONAL, // a number on some paths and nil or false on others
+  VALUE_OPTIONAL, // a number or table on some paths and nil or false on others
   VALUE_POISON,   // what paths that disagree leave behind; an error once it is used
   VALUE_CELL,     // a register whose variable a closure has captured
   VALUE_ABSENT,   // a slot of an object that this path never made

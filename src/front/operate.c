@@ -3,6 +3,7 @@
 
 #include "front/complex.h"
 #include "front/host.h"
+#include "front/lookup.h"
 #include "front/table.h"
 
 enum { MAX_METATABLE_CHAIN = 100 };
@@ -19,6 +20,7 @@ static const struct {
 };
 
 static _Noreturn void refuse(Eval *e, const char *action, Value value) {
+  if (is_row(e, value)) row_refuse(e);
   const char *variable = variable_text(e, value);
   if (value.kind == VALUE_VIEW || complex_kind(e, value)) // a complex tile has all its metamethods
     FAIL(e, "attempt to %s a whole array%s; in a kernel, load a tile of it with a:load(index, shape)", action,
@@ -38,8 +40,12 @@ static bool try_metamethod(Eval *e, const char *name, Value x, Value y, Value *r
   return method.kind != VALUE_NIL;
 }
 
-// Only a metamethod could take a nil.
+static bool may_be_table(Eval *e, Value value) { return optional_given(e, value, true).kind == VALUE_TABLE; }
+
+// Only a metamethod could take a nil, and one that takes a table is hardly meant to.
 static void require_both(Eval *e, Value *x, Value *y) {
+  if (may_be_table(e, *x)) *x = optional_require(e, *x);
+  if (may_be_table(e, *y)) *y = optional_require(e, *y);
   if (x->kind == VALUE_TABLE || y->kind == VALUE_TABLE) return;
   *x = optional_require(e, *x);
   *y = optional_require(e, *y);
@@ -85,6 +91,11 @@ Node *operate_raw_equal(Eval *e, Value x, Value y) {
 }
 
 Node *operate_equal(Eval *e, Value x, Value y) {
+  if (is_row(e, x) != is_row(e, y) && (is_numeric(x) || is_numeric(y))) row_refuse(e);
+  // A metamethod may decide, so a table that may be missing can be compared only with nil and booleans.
+  bool tests_presence = x.kind == VALUE_NIL || y.kind == VALUE_NIL || is_boolean(x) || is_boolean(y);
+  if (!tests_presence && may_be_table(e, x)) usable(e, x);
+  if (!tests_presence && may_be_table(e, y)) usable(e, y);
   Value result;
   bool distinct_tables = x.kind == VALUE_TABLE && y.kind == VALUE_TABLE && x.table != y.table;
   bool compares_complex = (complex_kind(e, x) && (is_numeric(y) || y.kind == VALUE_OPTIONAL || complex_kind(e, y))) ||
@@ -135,13 +146,15 @@ Value operate_concat(Eval *e, Value x, Value y) {
 
 static Value index_tile(Eval *e, Value object, Value key) {
   key = definite(e, optional_require(e, key));
+  if (object.kind == VALUE_VIEW && view_rank(object.node) > 1 && key.kind == VALUE_NODE && !is_scalar(key.node))
+    return row_new(e, object.node, key);
   Value field = tile_index(e, object, key);
   return field.kind == VALUE_NIL && key.kind == VALUE_STRING ? host_operation(e, key.string->bytes, false) : field;
 }
 
-// A complex array or tile is a table with no entries by number, so the index need not be known at compile time.
-static bool indexes_complex(Eval *e, Value object, Value key) {
-  return key.kind == VALUE_NODE && complex_kind(e, object);
+// A row, or a complex array or tile, is a table with no entries by number, so the index need not be known.
+static bool stands_for_array(Eval *e, Value object, Value key) {
+  return key.kind == VALUE_NODE && (complex_kind(e, object) || is_row(e, object));
 }
 
 Value operate_index(Eval *e, Value object, Value key) {
@@ -153,7 +166,9 @@ Value operate_index(Eval *e, Value object, Value key) {
     if (object.table->by_axis && key.kind == VALUE_NODE && ir_is_integer(key.node, 0) &&
         proto_has_literal_zero(e->frame->proto, e->frame->pc, 0))
       FAIL(e, "there is no axis 0; axes count from 1, so the first extent is a.shape[1]");
-    Value value = indexes_complex(e, object, key) ? NIL : table_fetch(e, object.table, key);
+    Value value = NIL;
+    if (lookup_item(e, object.table, key, &value)) return value;
+    if (!stands_for_array(e, object, key)) value = table_fetch(e, object.table, key);
     bool may_be_nil = value.kind == VALUE_NIL || (value.kind == VALUE_OPTIONAL && !value.or_false);
     Value handler = may_be_nil ? metafield(e, object, "__index") : NIL;
     if (handler.kind == VALUE_NIL) return value;
@@ -165,6 +180,7 @@ Value operate_index(Eval *e, Value object, Value key) {
 }
 
 void operate_newindex(Eval *e, Value object, Value key, Value value) {
+  object = optional_require(e, object);
   for (int link = 0; link < MAX_METATABLE_CHAIN; link++) {
     if (object.kind == VALUE_NODE || object.kind == VALUE_VIEW) {
       require_both(e, &key, &value);
@@ -173,7 +189,8 @@ void operate_newindex(Eval *e, Value object, Value key, Value value) {
     }
     if (usable(e, object).kind != VALUE_TABLE) refuse(e, "index", object);
     Value handler = metafield(e, object, "__newindex");
-    if (handler.kind == VALUE_NIL || (!complex_kind(e, object) && table_get(e, object.table, key).kind != VALUE_NIL)) {
+    bool has_entries = !complex_kind(e, object) && !is_row(e, object);
+    if (handler.kind == VALUE_NIL || (has_entries && table_get(e, object.table, key).kind != VALUE_NIL)) {
       table_set(e, object.table, key, value);
       return;
     }

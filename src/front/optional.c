@@ -1,4 +1,4 @@
-// A number or tile on some paths, and nil or false on the others, as `best` is in
+// A number, tile or table on some paths, and nil or false on the others, as `best` is in
 //     local best
 //     for i = 1, n do if not best or x[i] > best then best = x[i] end end
 // It is two slots of the heap, which cross branches and loops as any others do: whether it is there, and its value.
@@ -9,21 +9,27 @@ static bool is_false(Value value) {
   return is_boolean(value) && is_scalar(value.node) && ir_is_integer(value.node, false);
 }
 
+static bool is_present(Value value) { return is_numeric(value) || value.kind == VALUE_TABLE; }
+
 bool optional_unites(Value a, Value b, bool *or_false) {
-  int numbers = 0, nils = 0, falses = 0;
+  int present = 0, nils = 0, falses = 0;
   for (int side = 0; side < 2; side++) {
     Value value = side ? b : a;
     bool optional = value.kind == VALUE_OPTIONAL;
-    if (optional || is_numeric(value)) numbers++;
+    if (optional || is_present(value)) present++;
     if (optional ? value.or_false : is_false(value))
       falses++;
     else if (optional || value.kind == VALUE_NIL)
       nils++;
-    else if (!is_numeric(value))
+    else if (!is_present(value))
       return false;
   }
   *or_false = falses;
-  return numbers && !nils != !falses;
+  return present && !nils != !falses;
+}
+
+bool optional_is_table_or_none(Value a, Value b) {
+  return (a.kind == VALUE_TABLE) != (b.kind == VALUE_TABLE) && a.kind != VALUE_OPTIONAL && b.kind != VALUE_OPTIONAL;
 }
 
 Value optional_new(Eval *e, bool or_false) {
@@ -32,11 +38,24 @@ Value optional_new(Eval *e, bool or_false) {
   return (Value){.kind = VALUE_OPTIONAL, .cell = cell, .or_false = or_false};
 }
 
+Value optional_of(Eval *e, Node *there, Value content) {
+  if (ir_is_integer(there, true)) return content;
+  Value optional = optional_new(e, false);
+  *heap_place(e, e->heap, optional.cell + IS_THERE) = node_value(there);
+  *heap_place(e, e->heap, optional.cell + CONTENT) = content;
+  return optional;
+}
+
+bool optional_is_missing(Eval *e, const Heap *heap, Value value) {
+  Value there = optional_part(e, heap, value, IS_THERE);
+  return there.kind == VALUE_NODE && ir_is_integer(there.node, false);
+}
+
 // A missing value is 0, since a Lua number takes the type of whatever it meets.
 Value optional_part(Eval *e, const Heap *heap, Value value, OptionalPart part) {
   if (value.kind == VALUE_OPTIONAL) return heap_get(heap, value.cell + (int)part);
-  if (part == IS_THERE) return boolean_value(e, is_numeric(value));
-  return is_numeric(value) ? value : integer_value(e, 0);
+  if (part == IS_THERE) return boolean_value(e, is_present(value));
+  return is_present(value) ? value : integer_value(e, 0);
 }
 
 Value optional_given(Eval *e, Value value, bool truth) {
@@ -58,10 +77,28 @@ Value optional_settle(Eval *e, Value value) {
 
 Value optional_require(Eval *e, Value value) {
   if (value.kind != VALUE_OPTIONAL) return value;
-  const char *message = arena_format(e->scratch, "attempt to use a %s value%s as a number",
-                                     value.or_false ? "boolean" : "nil", variable_text(e, value));
+  const char *message =
+      arena_format(e->scratch, "attempt to use a %s value%s as a %s", value.or_false ? "boolean" : "nil",
+                   variable_text(e, value), optional_given(e, value, true).kind == VALUE_TABLE ? "table" : "number");
   report_trap(e, ir_unary(&e->b, OP_NOT, truth_of(e, value)), string_value(e, message));
   return usable(e, optional_given(e, value, true));
+}
+
+Value optional_require_items(Eval *e, Value list) {
+  if (list.kind != VALUE_TABLE || list.table->host) return list;
+  const Table *table = list.table;
+  Table *copy = NULL;
+  for (int i = 0; i < table->fields.count; i++) {
+    const Field *field = table->fields.items[i];
+    Value item = heap_get(e->heap, field->slot);
+    if (item.kind != VALUE_OPTIONAL || !is_numeric(field->key) || !depends_on_data(e, truth_of(e, item))) continue;
+    if (!copy) {
+      copy = table_new(e);
+      table_copy(e, copy, e->heap, list.table, e->heap);
+    }
+    table_set(e, copy, field->key, optional_require(e, optional_settle(e, item)));
+  }
+  return copy ? table_value(copy) : list;
 }
 
 void optional_refuse(Eval *e, Value value) {

@@ -14,7 +14,7 @@ typedef struct Carry {
   Place place;
   const Poison *poison; // if its values do not fit together
   Table *stand_in;      // if it holds a new table on each trip, whose fields are then carried in this one
-  Value optional;       // likewise, if it holds a number on some trips only; else nil
+  Value optional;       // likewise, if it holds a number or table on some trips only; else nil
   Type type;            // otherwise
   Node *parameter, *next;
   Sharing sharing;
@@ -53,40 +53,35 @@ static const Poison *loop_poison(Eval *e, const Rolled *r, Value before, Value a
   return after.kind == VALUE_POISON ? after.poison : COPY(e, Poison, {r->where, {before, after}, .loop = r->site});
 }
 
-// Gives the stand-in, in heap `to`, the contents that `source` has in heap `from`.
-static void copy_table(Eval *e, Table *stand_in, Heap *to, Table *source, const Heap *from) {
-  table_list(e, source);
-  for (int i = 0; i < source->fields.count; i++) table_find(e, stand_in, source->fields.items[i]->key, true);
-  spend(e, stand_in->fields.count);
-  for (int i = 0; i < stand_in->fields.count; i++) {
-    const Field *field = stand_in->fields.items[i];
-    Value value = table_peek(e, from, source, field->key);
-    *heap_place(e, to, field->slot) = value;
+// 1 for a variable, and 1 more for each stand-in that it lies within.
+static int depth_of(const Eval *e, const Rolled *r, const Carry *carry) {
+  for (int i = 0; carry->place.in_heap && i < r->carries.count; i++) {
+    const Carry *outer = r->carries.items[i];
+    int owner = e->owners.items[carry->place.index];
+    if (outer->stand_in && outer->stand_in->slot == owner) return outer->stand_in->stand_in_depth + 1;
+    if (outer->optional.kind == VALUE_OPTIONAL && outer->optional.cell == owner) return depth_of(e, r, outer);
   }
-  Value metatable = table_peek_metatable(e, from, source);
-  *heap_place(e, to, stand_in->slot) = metatable;
+  return 1;
 }
 
 // For a variable that holds a new table on each trip. False if no table can stand for both.
 static bool add_stand_in(Eval *e, Rolled *r, Carry *carry, Value before, Value after) {
-  int depth = 1;
-  for (int i = 0; carry->place.in_heap && i < r->carries.count; i++) {
-    const Table *outer = r->carries.items[i]->stand_in;
-    if (outer && outer->slot == e->owners.items[carry->place.index]) depth = outer->stand_in_depth + 1;
-  }
+  int depth = depth_of(e, r, carry);
   if (depth > MAX_MERGED_DEPTH || (before.table->host && after.table->host)) return false;
   e->heap = r->entry->heap;
   carry->stand_in = table_new(e);
   carry->stand_in->stand_in_depth = depth;
   carry->stand_in->frozen = before.table->frozen = loop_poison(e, r, before, after);
-  copy_table(e, carry->stand_in, e->heap, before.table, e->heap);
+  table_copy(e, carry->stand_in, e->heap, before.table, e->heap);
   put_in(e, r->entry, carry, table_value(carry->stand_in));
   return true;
 }
 
 static void copy_optional(Eval *e, Edge *to, const Carry *carry, const Heap *from) {
   Value value = value_in(to, carry);
-  for (OptionalPart part = IS_THERE; part <= CONTENT; part++) {
+  bool keeps_table =
+      optional_is_missing(e, from, value) && optional_part(e, to->heap, carry->optional, CONTENT).kind == VALUE_TABLE;
+  for (OptionalPart part = IS_THERE; part <= (keeps_table ? IS_THERE : CONTENT); part++) {
     Value copied = optional_part(e, from, value, part);
     *heap_place(e, to->heap, carry->optional.cell + (int)part) = copied;
   }
@@ -110,7 +105,7 @@ static bool fill_stand_ins(Eval *e, Rolled *r) {
       table->frozen = carry->stand_in->frozen;
       again = true; // the body may have changed it
     }
-    copy_table(e, carry->stand_in, r->back->heap, table, ended);
+    table_copy(e, carry->stand_in, r->back->heap, table, ended);
     put_in(e, r->back, carry, table_value(carry->stand_in));
   }
   return again;
@@ -141,13 +136,42 @@ static bool same_type(const Type *a, const Type *b) {
   return a->dtype == b->dtype && a->weak == b->weak && shape_equal(&a->shape, &b->shape);
 }
 
+// A value of the same form that exists before the loop, in e->heap. Nothing reads it.
+static Value blank_like(Eval *e, const Heap *from, Value value, int depth) {
+  if (value.kind == VALUE_NODE) return node_value(zero_of(&e->b, &value.node->type));
+  bool is_older_view = value.kind == VALUE_VIEW && value.node->region == e->b.kernel->body;
+  if (value.kind == VALUE_STRING || value.kind == VALUE_FUNCTION || is_older_view) return value;
+  if (value.kind != VALUE_TABLE || depth > MAX_MERGED_DEPTH) return NIL;
+  Table *table = value.table;
+  if (table->host) return value;
+  Table *blank = table_new(e);
+  // A stand-in is another table on each trip, so it would hide that a field changes.
+  Value metatable = table_peek_metatable(e, from, table);
+  bool lasts = metatable.kind == VALUE_TABLE && !metatable.table->host && !metatable.table->stand_in_depth &&
+               heap_has(e, e->heap, metatable.table->slot);
+  table_set_metatable(e, blank, lasts ? metatable : blank_like(e, from, metatable, depth + 1));
+  for (int i = 0; i < table->fields.count; i++) {
+    Value key = table->fields.items[i]->key;
+    table_set(e, blank, key, blank_like(e, from, table_peek(e, from, table, key), depth + 1));
+  }
+  return table_value(blank);
+}
+
 // For a variable whose values no one node can hold.
 static void carry_otherwise(Eval *e, Rolled *r, Carry *carry, bool is_new, Value before, Value after) {
   bool or_false;
-  if (carry->optional.kind == VALUE_NIL && optional_unites(before, after, &or_false)) {
+  // A variable that is nil until the first trip leaves no test behind in an unrolled loop, and the library counts on
+  // it.
+  bool unrolls =
+      optional_is_table_or_none(before, after) && (r->where->library || (r->trips && ir_as_constant(r->trips->count)));
+  if (carry->optional.kind == VALUE_NIL && !unrolls && optional_unites(before, after, &or_false)) {
     carry->optional = optional_new(e, or_false);
     copy_optional(e, r->entry, carry, r->entry->heap);
     return;
+  }
+  if (is_new && after.kind == VALUE_TABLE && before.kind == VALUE_NODE && starts_missing(r, carry)) {
+    e->heap = r->entry->heap;
+    before = blank_like(e, r->back->heap, after, 1);
   }
   bool are_tables = before.kind == VALUE_TABLE && after.kind == VALUE_TABLE;
   if (is_new && are_tables && add_stand_in(e, r, carry, before, after)) return;

@@ -149,6 +149,19 @@ Value table_peek_metatable(Eval *e, const Heap *heap, Table *table) {
   return table->host ? host_property(e, table->host, READ_METATABLE) : heap_get(heap, table->slot);
 }
 
+void table_copy(Eval *e, Table *target, Heap *to, Table *source, const Heap *from) {
+  table_list(e, source);
+  for (int i = 0; i < source->fields.count; i++) table_find(e, target, source->fields.items[i]->key, true);
+  spend(e, target->fields.count);
+  for (int i = 0; i < target->fields.count; i++) {
+    const Field *field = target->fields.items[i];
+    Value value = table_peek(e, from, source, field->key);
+    *heap_place(e, to, field->slot) = value;
+  }
+  Value metatable = table_peek_metatable(e, from, source);
+  *heap_place(e, to, target->slot) = metatable;
+}
+
 Value table_fetch(Eval *e, Table *table, Value key) {
   spend(e, 1);
   if (key.kind == VALUE_NIL) return NIL;

@@ -54,6 +54,8 @@ Value table_fetch(Eval *e, Table *table, Value key);
 // These two may give poison too.
 Value table_peek(Eval *e, const Heap *heap, Table *table, Value key);
 Value table_peek_metatable(Eval *e, const Heap *heap, Table *table);
+// Gives the target, in heap `to`, the contents that `source` has in heap `from`.
+void table_copy(Eval *e, Table *target, Heap *to, Table *source, const Heap *from);
 // Makes .fields complete.
 void table_list(Eval *e, Table *table);
 // The key after `key` in the order of table_keys, or nil.

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "front/host.h"
 #include "front/tile_arguments.h"
 
 static Node *operand(const Call *call, int position) {
@@ -124,8 +125,11 @@ static Values ternary(const Call *call) {
 static Values cast(const Call *call) {
   check_count(call, 2, "(x, dtype)");
   Node *x = operand(call, 0);
-  return one_node(call,
-                  (call->data == OP_BITCAST ? ir_bitcast : ir_astype)(call->b, x, to_dtype(call, argument(call, 1))));
+  DType from = x->type.dtype, to = to_dtype(call, argument(call, 1));
+  if (call->data == OP_CONVERT) return one_node(call, ir_astype(call->b, x, to));
+  if (x->type.weak || from == DTYPE_BOOL || to == DTYPE_BOOL || dtype_bytes(from) == dtype_bytes(to))
+    return one_node(call, ir_bitcast(call->b, x, to));
+  return eval_call(call->e, host_operation(call->e, "bitcast_between_sizes", true), call->arguments);
 }
 
 // ---- Matrix products

@@ -280,9 +280,6 @@ static Values atomic(const Call *call) {
 
 Node *index_view(const Call *call, Node *view, Value key) {
   Node *index = to_index(call, key, !is_literal_zero(call, 0));
-  if (view_rank(view) > 1 && index->type.shape.rank)
-    ir_fail(call->b, "only an array of rank 1 can be indexed by a tile; use :gather() with an index for each axis, as "
-                     "in a:gather { ids:unsqueeze(2), gpu.arange(width) }");
   if (view_rank(view) > 1) return ir_view_index(call->b, view, 0, index);
   if (index->type.shape.rank) return gather_from(call, view, key, NULL);
   Node *element = ir_load(call->b, ir_view_index(call->b, view, 0, index), NULL, &(Shape){0}, NULL, NULL);

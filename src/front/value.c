@@ -5,6 +5,7 @@
 #include "base/format.h"
 #include "front/complex.h"
 #include "front/host.h"
+#include "front/lookup.h"
 #include "front/table.h"
 
 Builder *eval_builder(Eval *e) { return &e->b; }
@@ -212,8 +213,8 @@ const char *value_text(Eval *e, Value value) {
   case VALUE_VIEW: return node_text(e, value.node);
   case VALUE_STRING:
     return arena_format(e->scratch, "\"%.60s%s\"", value.string->bytes, value.string->length > 60 ? "..." : "");
-  case VALUE_TABLE: return table_text(e, value.table);
-  case VALUE_OPTIONAL: return value.or_false ? "a number that may be false" : "a number that may be nil";
+  case VALUE_TABLE: return is_row(e, value) ? "an array's row for each element" : table_text(e, value.table);
+  case VALUE_OPTIONAL: return value.or_false ? "a value that may be false" : "a value that may be nil";
   case VALUE_POISON: return "a value that depends on the path taken";
   case VALUE_NIL:
   case VALUE_ABSENT: return "nil";

@@ -9,7 +9,7 @@ local complex = {}
 
 for name in
   ([[map take take_along cat load load_at store store_at inside gather scatter allclose
-    count_nonzero nonzero diff moveaxis broadcast_arrays stack unstack roll tile repeat_each pad tril triu
+    count_nonzero nonzero diff moveaxis broadcast_arrays stack unstack split roll tile repeat_each pad tril triu
     empty_like zeros_like ones_like full_like meshgrid finfo iinfo isdtype can_cast result_type
     einsum tensordot vecdot]]):gmatch "%S+"
 do

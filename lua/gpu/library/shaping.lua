@@ -60,6 +60,21 @@ function shaping.unstack(x, axis)
   return views
 end
 
+function shaping.split(x, sizes, axis)
+  axis = core.check_axis(axis or 1, operands.array("split", x).ndim)
+  local extent, views, passed = x.shape[axis], {}, 0
+  local count = type(sizes) == "table" and #sizes or common.at_least("split", sizes, "the count of parts", 1)
+  for k = 1, count do
+    local size = type(sizes) == "table" and common.at_least("split", sizes[k], "each size", 0) or extent // count
+    views[k], passed = x:slice(axis, passed + 1, passed + size), passed + size
+  end
+  if passed ~= extent then
+    local advice = "give a count that divides it, or a list of sizes"
+    operands.fail("split", "the parts add up to %d, and axis %d has %d: %s", passed, axis, extent, advice)
+  end
+  return views
+end
+
 function shaping.roll(x, shift, axis, options)
   axis, options = operands.axis_and_options(axis, options, "out")
   local rolled = operands.array("roll", x)

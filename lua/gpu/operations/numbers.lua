@@ -113,6 +113,8 @@ function numbers.meaning(name, row)
   end
 end
 
+function numbers.constant(x) return x end
+
 function numbers.unroll(first, last, step)
   if type(first) ~= "number" or type(last) ~= "number" then
     error "gpu.unroll takes the first and last values, and an optional step"

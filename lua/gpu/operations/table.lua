@@ -252,8 +252,9 @@ return {
   bincount = composed "searching",
   moveaxis = composed "shaping",
   broadcast_arrays = composed "shaping",
-  stack = composed("shaping", false),
-  unstack = composed "shaping",
+  stack = { kernel = SHAPE, host = "gpu.library.shaping", fusion = "composed", method = false },
+  unstack = { kernel = SHAPE, host = "gpu.library.shaping", fusion = "composed" },
+  split = { kernel = SHAPE, host = "gpu.library.shaping", fusion = "composed" },
   roll = composed "shaping",
   tile = composed "shaping",
   repeat_each = composed "shaping",
@@ -289,6 +290,7 @@ return {
   num_blocks = { host = false, method = false },
   tiles = { kernel = SHAPE },
   cdiv = { method = false },
+  constant = { host = "gpu.operations.numbers", method = false },
   unroll = { host = "gpu.operations.numbers", method = false },
 
   -- Matrix products, and the kernel library

@@ -1,5 +1,6 @@
 -- Elementwise operations on truth values, and on the bits of floats.
 local op = require "gpu.intrinsics"
+local element_bytes = require("gpu.core").element_bytes
 local bits = {}
 
 local SIGNED = { f8e4m3 = "i8", f8e5m2 = "i8", f16 = "i16", bf16 = "i16", f32 = "i32", f64 = "i64" }
@@ -45,6 +46,29 @@ function bits.nextafter(x, y)
   local size = op.bitcast(op.astype(pattern, signed), dtype)
   local moved = op.where(op.lt(x, 0) | op.eq(x, 0) & ~rises, -size, size)
   return op.where(op.ne(x, x), x, op.where(rises | op.gt(x, y), moved, op.astype(y, dtype)))
+end
+
+-- The parts of a wider element lie along the last axis, the least significant first, as they do in memory.
+---@param x Tile
+---@param dtype string
+---@return Tile
+function bits.bitcast_between_sizes(x, dtype)
+  local from, to = 8 * element_bytes[x.dtype], 8 * element_bytes[dtype]
+  local word = math.max(from, to) == 64 and "u64" or "u32"
+  local whole = op.astype(op.bitcast(x, "u" .. from), word)
+  if from > to then
+    whole = op.unsqueeze(whole, -1) >> op.arange(0, from - 1, to, word)
+  elseif x.ndim == 0 or x.shape[x.ndim] ~= to // from then
+    local advice = ": that takes a last axis of %s elements, which make one; :astype() converts values"
+    op.fail("cannot bitcast %s to " .. dtype .. advice, x, to // from)
+  else
+    local function joined(count)
+      local part = op.squeeze(op.slice(whole, -1, count, count), -1) << (count - 1) * from
+      return count > 1 and joined(count - 1) | part or part
+    end
+    whole = joined(to // from)
+  end
+  return op.bitcast(op.astype(whole, "u" .. to), dtype)
 end
 
 return bits

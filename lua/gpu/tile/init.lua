@@ -30,6 +30,7 @@ local function call_fused(f, ...) return f(...) end
 ---@type table<string, function?>
 return setmetatable({ call_fused = call_fused }, {
   __index = function(composed, name)
+    if name == "bitcast_between_sizes" then return require("gpu.tile.bits")[name] end -- for the intrinsic
     local row = OPERATIONS[name]
     if not row or name:find "^__" then return nil end -- the front end knows Lua's operators itself
     if row.formula then composed[name] = checked(name, row.elementwise, row.formula) end

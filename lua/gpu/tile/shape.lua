@@ -90,6 +90,81 @@ function shape.cat(tiles, axis)
   return joined(function(k) return op.take_along(tiles[k], position - starts[k], axis) end, 1, #tiles, position, starts)
 end
 
+-- The list of part(1) to part(count). As in `joined`, a loop would drop the marks of padding.
+---@param count integer
+---@param part fun(k: integer): Tile
+---@return Tile[]
+local function list_of(count, part)
+  local list = {}
+  local function fill(first, last)
+    if first == last then list[first] = part(first) end
+    if first >= last then return end
+    fill(first, (first + last) // 2)
+    fill((first + last) // 2 + 1, last)
+  end
+  fill(1, op.constant(count, "the count of parts"))
+  return list
+end
+
+-- Numbers and scalars take the shape of the others.
+---@param tiles Tile[]
+---@param axis integer?
+---@return Tile
+function shape.stack(tiles, axis)
+  if op.kind(tiles) ~= "table" or #tiles == 0 then
+    op.fail("stack takes a list of tiles, as in gpu.stack({a, b}, axis), not %s", tiles)
+  end
+  local sides = {}
+  for _, tile in ipairs(tiles) do
+    if op.kind(tile) ~= "tile" then op.check_tile("stack", tile, "each item") end
+    if #sides == 0 then sides = tile.shape end
+    for i in op.unroll(1, tile.ndim > 0 and math.max(tile.ndim, #sides) or 0) do
+      if tile.shape[i] ~= sides[i] then op.fail("stack: %s must have the shape %s, as the others do", tile, sides) end
+    end
+  end
+  axis = op.check_axis("stack", axis or 1, #sides + 1)
+  return op.cat(list_of(#tiles, function(k) return op.unsqueeze(op.broadcast(tiles[k], sides), axis) end), axis)
+end
+
+-- `unstack` and `split` serve arrays too.
+---@return integer
+local function axis_to_cut(name, x, axis)
+  if op.kind(x) ~= "view" and op.kind(x) ~= "tile" then op.check_tile(name, x, "the first argument") end
+  return op.check_axis(name, axis or 1, x.ndim)
+end
+
+---@param x Tile
+---@param axis integer?
+---@return Tile[]
+function shape.unstack(x, axis)
+  axis = axis_to_cut("unstack", x, axis)
+  return list_of(x.shape[axis], function(i) return op.squeeze(op.slice(x, axis, i, i), axis) end)
+end
+
+---@param x Tile
+---@param sizes any a count of equal parts, or a list of their sizes
+---@param axis integer?
+---@return Tile[]
+function shape.split(x, sizes, axis)
+  axis = axis_to_cut("split", x, axis)
+  local extent, starts, fits = x.shape[axis], { 0 }, true
+  if op.kind(sizes) ~= "table" then
+    local count = op.constant(op.check_tile("split", sizes, "the count of parts"), "the count of parts")
+    if count < 1 or count % 1 ~= 0 then op.fail("split: the count of parts must be 1 or more, not %s", count) end
+    sizes = list_of(math.floor(count), function() return extent // math.floor(count) end)
+  end
+  for k, size in ipairs(sizes) do
+    fits, starts[k + 1] = fits and op.check_tile("split", size, "each size") >= 0, starts[k] + size
+  end
+  fits = fits and starts[#starts] == extent
+  if op.kind(x) == "view" then
+    assert(fits, "split: the parts do not add up to the axis; give a count that divides it, or a list of sizes")
+  elseif not op.constant(fits, "the sizes of a tile's parts") then
+    op.fail("split: parts of %s do not add up to axis %s of %s", sizes, axis, x)
+  end
+  return list_of(#sizes, function(k) return op.slice(x, axis, starts[k] + 1, starts[k + 1]) end)
+end
+
 ---@param array any
 ---@param sides integer|integer[]
 ---@return integer[]

@@ -125,6 +125,10 @@ function complex.cat(tiles, ...)
   return new(op.cat(res, ...), op.cat(ims, ...))
 end
 
+for _, name in ipairs { "stack", "unstack", "split" } do
+  complex[name] = require("gpu.tile.shape")[name]
+end
+
 -- ---- Products and other reductions
 
 complex.matmul = Complex.bilinear(op.matmul)
