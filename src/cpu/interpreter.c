@@ -59,9 +59,10 @@ address:
   MOVE(2)
   MOVE(4)
   MOVE(8)
+  // A step that gives a condition may also jump on it. A select of bools is one of bytes.
 #define X(op, From, To, expression) \
   op##_##From##_##To : APPLY_ELEMENT(From, To, expression, OUT, IN(0), IN(1), IN(2), 0); \
-  if (DTYPE_##To == DTYPE_BOOL && at->distance && !*OUT) GO(at->distance); \
+  if (sizeof(To) == 1 && at->distance && !*OUT) GO(at->distance); \
   GO(1);
   ELEMENTS(X)
 #undef X

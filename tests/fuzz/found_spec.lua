@@ -17,6 +17,14 @@ support.each_device("what the fuzzer found:", function()
     assert.same({ 1, 1, -7 }, out:totable())
   end)
 
+  it("a branch may follow at once on a choice between booleans", function()
+    local x = gpu.array({ 1, 0, 0, 5 }, "i32")
+    run(function()
+      if gpu.where(x[1] > 0, x[2] > 0, x[3] > 0) then x[4] = 9 end
+    end, 1)
+    assert.equal(5, x[4])
+  end)
+
   it("a tile that repeats one stray index is still an error", function()
     local a, out = gpu.ones(4), gpu.zeros(4)
     local function repeated() out:store(1, a[gpu.full(4, gpu.bid(1) - 1, "i32")]) end
