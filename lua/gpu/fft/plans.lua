@@ -75,10 +75,8 @@ end
 local function passes_of(plan, list, across, last_across)
   local passes, done = {}, 1
   for k, radix in ipairs(list) do
-    local roots = done > 1
-      and radix > 1
-      and placed(plan, tables.twiddles(plan.problem.dtype, done * radix, radix, done))
-    passes[k] = { radix = radix, across = across, roots = roots or nil }
+    passes[k] = { radix = radix, across = across }
+    if k > 1 then passes[k].roots = placed(plan, tables.twiddles(plan.problem.dtype, done * radix, radix, done)) end
     done = done * radix
   end
   if #passes > 1 then passes[#passes].across = last_across end
@@ -196,6 +194,5 @@ function plans.find(problem)
   )
   return kept:get(key) or kept:put(key, core.uncaptured(new_plan, problem))
 end
-plans.new = new_plan
 
 return plans

@@ -5,9 +5,9 @@ local radices = {}
 local LARGEST_RADIX, MOST_PASSES = 32, 4
 local CPU_RADIX, CPU_LINES = 16, 256
 
-local LEAST_THREADS, MOST_THREADS, MOST_SHARE = 128, 1024, 40 -- a share is the elements that a thread holds
+local LEAST_THREADS, MOST_THREADS = 128, 1024
 local SECTOR_BYTES, LINE_BYTES = 32, 128
-local MEMORY_COST, TWIDDLE_COST, SHARED_COST = 150, 8, 8
+local MEMORY_COST, TWIDDLE_COST, EXCHANGE_COST = 150, 8, 16
 
 ---@class fft.Block
 ---@field radices integer[]
@@ -53,9 +53,6 @@ end
 
 -- ---- GPUs
 
--- How many of a warp's reads share a bank, if it reads runs of that many words, `pitch` apart.
-local function bank_conflicts(run, pitch) return math.max(1, math.min(pitch & -pitch, 32) / run) end
-
 -- The lines of a block, or nil if too few fit. Where memory runs across the lines, they must fill its sectors.
 local function lines_for(size, fewest_lanes, across, limits)
   local lines = math.max(LEAST_THREADS // fewest_lanes, 1)
@@ -76,23 +73,19 @@ end
 ---@param limits fft.Limits
 ---@return fft.Block?
 local function block_of(list, n, reads_across, writes_across, limits)
-  local cost, size, fewest_lanes, rest = MEMORY_COST, 0, math.maxinteger, n
+  local size, share = 1, padded(math.max(table.unpack(list))) -- of a line with its spare lanes; and a thread's part
+  for _, radix in ipairs(list) do
+    size = size * padded(radix)
+  end
+  local cost = MEMORY_COST + (#list - 1) * EXCHANGE_COST * size / n
   for k, radix in ipairs(list) do
-    local lanes = padded(n // radix)
-    local work = BUTTERFLY_COSTS[radix] + (k > 1 and TWIDDLE_COST or 0)
-    if k > 1 then
-      local is_swizzled = reads_across and writes_across or padded(n) == n
-      work = work + SHARED_COST * (is_swizzled and 1 or bank_conflicts(rest // radix, rest))
-    end
-    if k < #list then work = work + SHARED_COST * padded(radix) / radix end
+    cost = cost + (BUTTERFLY_COSTS[radix] + (k > 1 and TWIDDLE_COST or 0)) * (size / padded(radix)) / (n / radix)
     -- Few lanes read or write scraps of cache lines.
     local ends = (k == 1 and not reads_across and 1 or 0) + (k == #list and not writes_across and 1 or 0)
-    work = work + ends * LINE_BYTES / math.min(n // radix, LINE_BYTES // limits.bytes)
-    cost, rest = cost + work * lanes * radix / n, rest // radix
-    size, fewest_lanes = math.max(size, lanes * radix), math.min(fewest_lanes, lanes)
+    cost = cost + ends * LINE_BYTES / math.min(n // radix, LINE_BYTES // limits.bytes)
   end
-  local across, share = reads_across or writes_across, size // fewest_lanes
-  local lines = share <= MOST_SHARE and lines_for(size, fewest_lanes, across, limits)
+  local across, fewest_lanes = reads_across or writes_across, size // share
+  local lines = lines_for(size, fewest_lanes, across, limits)
   if not lines then return nil end
   -- With many registers, few warps hide the waits; and a block that is alone hides none.
   cost = cost + math.max(share * limits.bytes - 128, 0) * limits.bytes / 80
@@ -109,8 +102,7 @@ local function block_of(list, n, reads_across, writes_across, limits)
   }
 end
 
--- The best way for one block to transform lines of n elements, if there is any. A pass of radix 1 at either end only
--- puts elements in the order of memory.
+-- The best way for one block to transform lines of n elements, if there is any.
 ---@param n integer
 ---@param reads_across boolean
 ---@param writes_across boolean
@@ -134,7 +126,6 @@ local function best_block(n, reads_across, writes_across, limits)
   end
   if n == 1 then consider { 1 } end
   if n > 1 and n <= limits.elements then search(n) end
-  if n < LARGEST_RADIX and padded(n) > n then consider { 1, n, 1 } end
   return best
 end
 
