@@ -30,11 +30,12 @@ end
 
 -- TMA takes no broadcast axis, and only rows that start on whole vectors. Gives a view or a copy that suits it.
 ---@param bias gpu.Array of {batch, heads, queries, keys}
+---@param is_gathered boolean its rows must then end on whole vectors too
 ---@return gpu.Array fitted, gpu.Array? copy
-local function fit_bias(bias)
+local function fit_bias(bias, is_gathered)
   local strides, bytes, device = bias.strides, core.element_bytes[bias.dtype], operands.devices[bias.device]
   local keys = bias.shape[4]
-  local fits = strides[4] == 1 and keys * bytes % VECTOR == 0
+  local fits = strides[4] == 1 and not (is_gathered and keys * bytes % VECTOR ~= 0)
   for axis = 1, 3 do
     if strides[axis] == 0 then bias = bias:slice(axis, 1, 1) end
     fits = fits and (bias.shape[axis] == 1 or strides[axis] > 0 and strides[axis] * bytes % VECTOR == 0)
@@ -97,7 +98,7 @@ function extras.launch(plan, walk, q, k, v, out, parts, late, early, options, fu
     k, v = pages.join(k, v, options.pages, walk)
   end
   if options.bias then
-    bias, copy = fit_bias(options.bias:broadcast(scores))
+    bias, copy = fit_bias(options.bias:broadcast(scores), plan.group ~= nil)
     scores[4] = bias.shape[4]
     if plan.group then bias = bias:broadcast(scores) end
   end

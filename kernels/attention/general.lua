@@ -37,7 +37,8 @@ end
 ---@param walk gpu.AttentionSteps
 ---@param extras gpu.AttentionExtras
 local function load_bias(walk, extras, b, passed)
-  local bias, TM, TN = extras.bias, walk.TM, walk.TN
+  local bias = extras.bias --[[@as gpu.Array]]
+  local TM, TN = walk.TM, walk.TN
   if walk.group then
     local head, query = blocks.place_of(blocks.rows_of_block(TM), walk.group)
     return bias[b]:gather({ head, query, passed + gpu.arange(TN) }, { pad = 0 })

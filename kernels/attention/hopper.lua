@@ -146,8 +146,9 @@ return function(sizes, units)
   local least, best_tile, best_group, best_parts = math.huge, TILES[class][1], 1, 1
   -- Heads that share their keys read them once if all their queries fit one small tile, which the model does not see.
   local all_rows = sizes.queries * sizes.sharing
+  local has_scores = sizes.demands and (sizes.demands.bias or sizes.demands.mask) -- which packed rows would gather
   local groups = (sizes.sharing == 1 or all_rows <= 64) and { sizes.sharing }
-    or { 1, all_rows < 1 << 31 and not (sizes.demands and sizes.demands.bias) and sizes.sharing or nil }
+    or { 1, all_rows < 1 << 31 and not has_scores and sizes.sharing or nil }
   for _, tile in ipairs(TILES[class]) do
     local scale = tile.resident and 1 or 1 - BY_WIDTH * (1 - widths / (2 * class))
     -- Tiles that are out of step with a causal mask's diagonal cross it twice, which costs more than they save.

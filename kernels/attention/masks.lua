@@ -75,7 +75,7 @@ function masks.prepare(mask, walk, grid)
   local packed =
     { words = empty("u32", tiles, count * rows, width), run = mask.device == "cpu" and walk.TN // WORDS or 2 }
   local any <close> = empty("bool", tiles, count)
-  pack:launch({ tiles, heads, batch * count }, mask, packed.words, any, walk, packed.run)
+  pack:launch({ tiles, heads, batch * count, warps = 8 }, mask, packed.words, any, walk, packed.run)
   if count <= FEW_STEPS then return packed end
   tiles = (walk.causal or walk.window) and grid[1] or tiles
   packed.lists = empty("i32", tiles, 1 + count)

@@ -193,7 +193,8 @@ support.each_device("the options of gpu.attention", function(device)
   end
 
   it("are read anew in each run of a graph, where a page out of range is an error", function()
-    local case = case_of "dtype=bf16 batch=2 heads=2 shared=2 queries=1 keys=256 page=128 width=16 lengths=200,5"
+    local case =
+      case_of "dtype=bf16 batch=2 heads=2 shared=2 queries=1 keys=640 page=128 width=16 lengths=200,5 mask=640"
     local q, k, v, options, plain = arguments(case)
     local out, pages = gpu.empty(q.shape, "bf16"), options.pages:clone()
     local halve = gpu.fuse(function() out:copy(gpu.attention(q, k, v, options) / 2) end)
