@@ -132,7 +132,7 @@
 --- acc plus the matrix product of a and b.
 ---@field mma fun(a: gpu.Value, b: gpu.Value, acc: gpu.Value, options?: { tf32: boolean?, out: gpu.Array? }): gpu.Value
 --- The matrix product, with batch axes broadcast.
----@field matmul fun(a: gpu.Value, b: gpu.Value, options?: { tf32: boolean?, out: gpu.Array? }): gpu.Value
+---@field matmul fun(a: gpu.Value|gpu.Csr, b: gpu.Value, options?: { tf32: boolean?, out: gpu.Array? }): gpu.Value
 --- The tile at that index, counted in tiles.
 ---@field load fun(a: gpu.Array, index: gpu.Index, shape: gpu.Shape, options?: gpu.Pad): gpu.Value
 --- Writes the tile at that index, counted in tiles.
@@ -260,6 +260,13 @@
 ---@alias gpu.Pooling { stride: gpu.Shape?, padding: gpu.Shape?, out: gpu.Array? }
 ---@alias gpu.Pool fun(x: gpu.Array, size: gpu.Shape, options?: gpu.Pooling): gpu.Array
 
+---@class gpu.Csr A matrix in compressed sparse rows, which gpu.matmul takes on its left.
+---@field shape integer[] # Its rows and columns.
+---@field dtype gpu.Dtype # That of its values.
+---@field device string # The device's id.
+---@field values gpu.Array # The array that it was made with.
+---@field matmul fun(a: gpu.Csr, b: gpu.Array, options?: gpu.Out): gpu.Array # Its product with a vector or a matrix.
+
 ---@class gpu.Attending
 ---@field causal boolean? # A query sees no key after its own. The last query goes with the last key in use.
 ---@field scale number? # Of the scores; 1 / sqrt(width) by default.
@@ -269,7 +276,7 @@
 ---@field window integer? # A query sees only keys that are nearer to its own than this.
 ---@field pages gpu.Array? # For each entry of the batch, where along the first axis of k and v its keys lie.
 ---@field logsumexp boolean? # Also gives the logarithm of each query's sum of weights.
----@field out gpu.Array?
+---@field out gpu.Array? # Takes the result.
 
 ---@class gpu.Array: gpu.Operations A strided view of memory on one device.
 ---@field shape integer[] # The extent of each axis.
@@ -438,6 +445,8 @@
 ---@field randperm fun(n: integer, dtype?: gpu.Placement): gpu.Array # 1 to n, in random order.
 --- Joined along a new axis, by default the first.
 ---@field stack fun(list: gpu.Array[], axis?: integer|gpu.Out, options?: gpu.Out): gpu.Array
+--- A sparse matrix, for the left of gpu.matmul. Offsets and columns count from 1.
+---@field csr fun(offsets: gpu.Array, columns: gpu.Array, values: gpu.Array, shape: integer[]): gpu.Csr
 ---@field einsum fun(subscripts: string, ...: gpu.Array|gpu.Out): any # Sums of products, as in "ij,jk->ik".
 ---@field seed fun(n: integer) # Makes the random arrays that follow the same in every run.
 ---@field random fun(seed: gpu.Value, counters: gpu.Value): gpu.Value # An f32 in [0, 1) for each counter.

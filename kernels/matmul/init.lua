@@ -106,6 +106,10 @@ local recipes, recall = plans.memory()
 ---@return gpu.Array
 return function(a, b, options)
   options = operands.options(options, "out, tf32")
+  local sparse = type(a) == "table" and getmetatable(a) -- as gpu.csr makes it
+  if sparse and sparse.multiply then
+    return sparse.multiply(operands.array("matmul", b, "the second argument"), options.out)
+  end
   a, b = operands.array("matmul", a), operands.array("matmul", b, "the second argument")
   local tf32, out = options.tf32 and true or false, options.out
   local key = core.layouts_key(a, b) .. (tf32 and "tf32 " or "") .. a.device

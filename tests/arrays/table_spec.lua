@@ -68,6 +68,7 @@ local function twice(_, t) return t, t end
 local function with_indices(_, t) return t, t:astype "i64" // 3 + 1, 1 end
 local function storing(a, t) return a, { 1, 1 }, t end
 local function shape_alone() return 2 end
+local OFFSETS = gpu.array({ 1, 2 }, { dtype = "i32", device = "cpu" })
 local ARGUMENTS = {
   take = with_indices,
   take_along = with_indices,
@@ -99,6 +100,7 @@ local ARGUMENTS = {
   linspace = function() return 0, 1, 3 end,
   randint = function() return 1, 6, 3 end,
   allclose = twice,
+  csr = function(a) return OFFSETS, OFFSETS:slice(1, 1, 1), a[1]:slice(1, 1, 1), { 1, 1 } end,
   dot = function(a) return a[1], a[2] end,
   attention = function(a)
     local heads = a:reshape { 1, 1, 2, 2 }

@@ -300,6 +300,7 @@ return {
   attention = { kernel = false, host = "gpu.kernels.attention", fusion = "attention" },
   conv = { kernel = false, host = "gpu.kernels.conv", fusion = "call" },
   conv2d = { kernel = false, host = "gpu.kernels.conv2d", fusion = "call" },
+  csr = { kernel = false, host = "gpu.kernels.sparse", method = false },
   dot = { kernel = false, host = "gpu.kernels.dot" },
   histogram = { kernel = false, host = "gpu.kernels.histogram", fusion = "call" },
   layer_norm = { kernel = false, host = "gpu.kernels.layer_norm", fusion = "row" },
