@@ -157,9 +157,9 @@ end
 local function twiddled(list, roots, column)
   local out = { list[1] }
   for q in unroll(1, #list - 1) do
-    local low = q % DIGIT > 0 and look_up(roots, q % DIGIT, column)
-    local high = q >= DIGIT and look_up(roots, q // DIGIT + DIGIT - 1, column)
-    out[q + 1] = times(list[q + 1], low and high and times(low, high) or low or high)
+    local power = look_up(roots, q < DIGIT and q or q // DIGIT + DIGIT - 1, column)
+    if q > DIGIT and q % DIGIT > 0 then power = times(power, look_up(roots, q % DIGIT, column)) end
+    out[q + 1] = times(list[q + 1], power)
   end
   return out
 end

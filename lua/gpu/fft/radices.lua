@@ -164,7 +164,7 @@ end
 ---@param count integer of transforms
 ---@return fft.Block[]
 function radices.for_cpu(n, count)
-  local factors, list = small_factors(n), { 1 }
+  local factors, list, blocks = small_factors(n), { 1 }, {}
   for k = #factors, 1, -1 do
     local slot = 1
     while list[slot] and list[slot] > 1 and list[slot] * factors[k] > CPU_RADIX do
@@ -173,9 +173,9 @@ function radices.for_cpu(n, count)
     list[slot] = (list[slot] or 1) * factors[k]
   end
   for k, radix in ipairs(list) do
-    list[k] = { radices = { radix }, length = radix, lines = math.min(padded(count * n // radix), CPU_LINES) }
+    blocks[k] = { radices = { radix }, length = radix, lines = math.min(padded(count * n // radix), CPU_LINES) }
   end
-  return list
+  return blocks
 end
 
 return radices

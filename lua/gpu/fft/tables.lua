@@ -16,11 +16,12 @@ local function root(k, order)
   return gpu.complex(sign * where(is_odd, -s, c), -sign * where(is_odd, c, s))
 end
 
+-- `digit` is nil for a chirp, 0 for a row to each power, and else DIGIT.
 local fill = gpu.kernel(function(roots, order, digit)
   local tile, row = gpu.bid(1), gpu.bid(2)
-  local k = (tile - 1) * TILE + gpu.arange(0, TILE - 1)
+  local k = (tile - 1) * TILE + gpu.arange(0, TILE - 1):unsqueeze(1)
   local power = not digit and k or digit == 0 and row - 1 or row < digit and row or (row - digit + 1) * digit
-  roots:store({ row, tile }, root(power * k, order):unsqueeze(1))
+  roots:store({ row, tile }, root(power * k, order))
 end, { name = "fft_roots" })
 
 local function filled(dtype, rows, columns, order, digit)
