@@ -2,7 +2,8 @@
 //
 // Each function takes a bool array with an element for each matrix, which it sets where that matrix fails, and then
 // *stacks*: f64 arrays on the CPU of shape {count, columns, rows}, so that each matrix is column-major. The first stack
-// is the input, and is overwritten. The caller has checked that the sizes fit LAPACK's integers.
+// is the input, and is overwritten. A last number is the tolerance for a pivot. The caller has checked that the sizes
+// fit LAPACK's integers.
 //
 // LAPACK prints when it dislikes an argument, and NaN can become such an argument on the way. So it never sees an empty
 // matrix, nor one that is not finite.
@@ -96,8 +97,9 @@ typedef struct Matrix {
 typedef struct Job {
   const Lapack *lapack;
   Matrix matrices[MOST_STACKS];
-  int side;         // the shorter of the input's
-  double *diagonal; // scratch, of that length
+  int side; // the shorter of the input's
+  double tolerance;
+  double *diagonal, *direction; // scratch, each of that length
   double *work;
   int *integers;
   int work_length, integer_count; // a length of -1 asks LAPACK to put the one that it wants in work[0]
@@ -123,17 +125,54 @@ static void clear_above_diagonal(Matrix a) {
 // Whether a pivot is no more than the rounding error of the terms that were taken from it. small.lua has the same rule.
 static bool is_lost(double pivot, double terms, int side) { return fabs(pivot) <= side * DBL_EPSILON * terms; }
 
-// False if the matrix is singular.
+// The elements of U, or of the transpose of L: of an upper triangle in either case.
+typedef double Triangle(Matrix a, int row, int column);
+static double upper_factor(Matrix a, int row, int column) { return *at(a, row, column); }
+static double unit_lower_factor(Matrix a, int row, int column) { return row == column ? 1 : *at(a, column, row); }
+static double cholesky_factor(Matrix a, int row, int column) { return *at(a, column, row); }
+
+// Finds the vector x with x[last] = 1 that the rows before `last` send to 0. Multiplies reach[k] by the greatest term
+// that row k has with it.
+static void scale_by_reach(const Job *job, Triangle *triangle, int last, double *reach) {
+  Matrix a = job->matrices[0];
+  double *x = job->direction;
+  for (int k = last; k >= 0; k--) {
+    double sum = 0, greatest = 0;
+    for (int j = k + 1; j <= last; j++) {
+      double term = triangle(a, k, j) * x[j];
+      sum += term, greatest = fmax(greatest, fabs(term));
+    }
+    x[k] = k == last ? 1 : -sum / triangle(a, k, k);
+    reach[k] *= fmax(greatest, fabs(x[k] * triangle(a, k, k)));
+  }
+}
+
+// Likewise for a pivot's rounding errors from all earlier steps, each weighed by how far it moves that pivot.
+static bool is_noise(const Job *job, Triangle *left, Triangle *right, int place) {
+  double *reach = job->diagonal, terms = 0;
+  for (int k = 0; k <= place; k++) reach[k] = 1;
+  scale_by_reach(job, left, place, reach);
+  scale_by_reach(job, right, place, reach);
+  for (int k = 0; k <= place; k++) terms += reach[k];
+  return isfinite(terms) && reach[place] <= job->tolerance * terms;
+}
+
+// False if the matrix is singular. Two pivots get the dearer test: the one that lost most to cancellation, and the
+// least, which may be a noisy element from which nothing was taken.
 static bool factor_lu(const Job *job) {
   Matrix a = job->matrices[0];
-  int n = job->side, info;
+  int n = job->side, info, weakest = 0, least = 0;
+  double most_lost = 0;
   job->lapack->getrf(&n, &n, a.data, &n, job->integers, &info);
   for (int k = 0; k < n && !info; k++) {
-    double terms = 0;
+    double terms = 0, pivot = fabs(*at(a, k, k));
     for (int j = 0; j < k; j++) terms += fabs(*at(a, k, j) * *at(a, j, k));
-    if (is_lost(*at(a, k, k), terms, n)) return false;
+    if (is_lost(pivot, terms, n)) return false;
+    if (terms / pivot > most_lost) most_lost = terms / pivot, weakest = k;
+    if (pivot < fabs(*at(a, least, least))) least = k;
   }
-  return !info;
+  return !info && !is_noise(job, unit_lower_factor, upper_factor, weakest) &&
+         !is_noise(job, unit_lower_factor, upper_factor, least);
 }
 
 // a, b: b becomes the solution.
@@ -158,14 +197,16 @@ static bool find_pivots(const Job *job) {
 // a: it becomes the lower factor.
 static bool cholesky(const Job *job) {
   Matrix a = job->matrices[0];
-  int n = job->side, info;
+  int n = job->side, info, weakest = 0;
+  double most_lost = 0;
   for (int k = 0; k < n; k++) job->diagonal[k] = *at(a, k, k);
   job->lapack->potrf("L", &n, a.data, &n, &info, 1);
   for (int k = 0; k < n && !info; k++) {
     double pivot = *at(a, k, k) * *at(a, k, k);
     if (isnan(pivot) || is_lost(pivot, job->diagonal[k], n)) return false;
+    if (job->diagonal[k] / pivot > most_lost) most_lost = job->diagonal[k] / pivot, weakest = k;
   }
-  return !info;
+  return !info && !is_noise(job, cholesky_factor, cholesky_factor, weakest);
 }
 
 // a, q: a becomes R, with rows of zeros below it.
@@ -238,8 +279,9 @@ static void push_workspace(lua_State *L, const Routine *routine, Job *job) {
   query.work = &wanted, query.work_length = -1;
   if (routine->needs_work) routine->run(&query);
   job->work_length = (int)wanted;
-  job->diagonal = lua_newuserdatauv(L, ((size_t)job->side + (size_t)job->work_length) * sizeof(double), 0);
-  job->work = job->diagonal + job->side;
+  job->diagonal = lua_newuserdatauv(L, (2 * (size_t)job->side + (size_t)job->work_length) * sizeof(double), 0);
+  job->direction = job->diagonal + job->side;
+  job->work = job->direction + job->side;
 }
 
 static bool run_one(const Routine *routine, const Job *job) {
@@ -254,7 +296,8 @@ static int run_batch(lua_State *L) {
   const Routine *routine = lua_touserdata(L, lua_upvalueindex(2));
   Job job = {.lapack = lua_touserdata(L, lua_upvalueindex(1))};
   const Strided *failed = check_on_host(L, 1, DTYPE_BOOL, 1);
-  int stacks = lua_gettop(L) - 1;
+  job.tolerance = lua_tonumber(L, -1);
+  int stacks = lua_gettop(L) - 1 - (lua_type(L, -1) == LUA_TNUMBER);
   for (int i = 0; i < stacks && i < MOST_STACKS; i++) {
     const Strided *view = check_on_host(L, 2 + i, DTYPE_F64, 3);
     job.matrices[i] = (Matrix){(double *)view->data, (int)view->shape[2], (int)view->shape[1]};

@@ -97,6 +97,36 @@ describe("gpu.linalg's square matrices", function()
       assert.same({ 0, -math.huge }, { linalg.slogdet(a[2][1]) })
     end)
 
+    spec("are refused if only rounding keeps them from being singular", function()
+      local function some(side, share)
+        return (gpu.randn({ side, side - 1 }, "f64") * 3):round() * gpu.rand({ side, side - 1 }):lt(share)
+      end
+      gpu.seed(1)
+      for _ = 1, 100 do
+        for _, share in ipairs { 1, 4 / (n + 3) } do
+          local left = some(n + 4, share)
+          refuses("singular", linalg.inv, gpu.matmul(left, some(n + 4, share):transpose()))
+          refuses("not positive definite", linalg.cholesky, gpu.matmul(left, left:transpose()))
+        end
+      end
+      local tenths =
+        gpu.array(plain.matrix(n, n, function(i, j) return (i * n + j) / 10 + (i == j and i > 3 and 1 or 0) end), "f32")
+      refuses("singular", linalg.inv, tenths)
+      assert.is_true(linalg.inv(tenths:astype "f64"):isfinite():all())
+    end)
+
+    spec("are not singular for being ill conditioned", function()
+      local u, v = linalg.qr(gpu.randn({ n, n }, "f64")), linalg.qr(gpu.randn({ n, n }, "f64"))
+      for dtype, digits in pairs { f32 = 5, f64 = 13 } do
+        local scaled = u * 10 ^ gpu.linspace(0, -digits, n, "f64")
+        linalg.inv(gpu.matmul(scaled, v):astype(dtype))
+        linalg.cholesky(gpu.matmul(scaled, u:transpose()):astype(dtype))
+      end
+      local scales = 10 ^ gpu.linspace(-90, 90, n, "f64")
+      linalg.inv(u * scales)
+      linalg.inv(u * scales:unsqueeze(2))
+    end)
+
     spec("are not singular for being badly scaled", function()
       local a = identities { n, n }
       a[1][1], a[2][2], a[3][3] = 1e200, -1e200, 1e-300

@@ -59,8 +59,9 @@ end
 function Call:add_copy(a) return self:add(a.shape[a.ndim - 1], a.shape[a.ndim]):copy(a) end
 
 ---@param routine string
+---@param tolerance number? for a pivot
 ---@return gpu.Array failed
-function Call:run(routine)
+function Call:run(routine, tolerance)
   local failed = gpu.zeros(#self[1], FLAGS)
   if self[1].size == 0 then return failed end
   if not is_open then
@@ -68,7 +69,9 @@ function Call:run(routine)
     if not opened then operands.fail(self.name, "this needs OpenBLAS, which 'make deps' installs: %s", why) end
     is_open = true
   end
-  lapack[routine](failed, table.unpack(self))
+  local arguments = { table.unpack(self) } ---@type any[]
+  arguments[#self + 1] = tolerance
+  lapack[routine](failed, table.unpack(arguments))
   return failed
 end
 
@@ -100,7 +103,7 @@ function host.solve(name, a, b, dtype)
   local call <close> = new_call(name, (matrices.split(name, a)), a.device)
   call:add_copy(a)
   local x = call:add_copy(b)
-  local failed = call:run "solve"
+  local failed = call:run("solve", matrices.tolerance(a))
   return call:result(x, dtype), failed
 end
 
@@ -112,7 +115,7 @@ function host.pivots(name, a)
   local call <close> = new_call(name, batch, a.device)
   call:add_copy(a)
   local pivots = call:add(n, 1)
-  call:run "pivots"
+  call:run("pivots", matrices.tolerance(a, true))
   return call:result(pivots:squeeze(-1), "f64")
 end
 
@@ -123,7 +126,7 @@ end
 function host.cholesky(name, a, dtype)
   local call <close> = new_call(name, (matrices.split(name, a)), a.device)
   local lower = call:add_copy(a)
-  local failed = call:run "cholesky"
+  local failed = call:run("cholesky", matrices.tolerance(a))
   return call:result(lower, dtype), failed
 end
 

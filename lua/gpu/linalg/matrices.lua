@@ -63,6 +63,15 @@ function matrices.dtype(a, b) return (a.dtype == "f64" or b and b.dtype == "f64"
 ---@return gpu.Array of u8, which every dtype holds
 function matrices.identity(n, like) return gpu.eye(n, { dtype = "u8", device = like.device }) end
 
+-- A pivot is taken for 0 up to this share of the terms that rounding has touched: a few places of the elements' dtype.
+---@param a gpu.Array
+---@param as_exact boolean? the elements are meant as they stand, whatever their dtype
+---@return number
+function matrices.tolerance(a, as_exact)
+  local is_rounded = not as_exact and operands.is_float(a.dtype) and a.dtype ~= "f64"
+  return is_rounded and 2.0 ^ -22 or 2.0 ^ -49
+end
+
 -- The right side of a system, as matrices.
 ---@param name string
 ---@param a gpu.Array

@@ -10,6 +10,7 @@ local small = { LONGEST_SIDE = 16 }
 
 local EPSILON, NAN, ZEROS = 2.0 ^ -52, 0.0 / 0.0, { pad = 0 }
 local TILE_ELEMENTS, MOST_MATRICES = 2048, 128
+local SUSPECT_LOSS = 2.0 ^ -20 -- of what would make a pivot noise
 local where = gpu.where
 
 local function load(a, column, shape)
@@ -29,12 +30,38 @@ local function is_broken(t) return (t:isnan() | t:isinf()):any { 1, 2 } end
 -- Whether a pivot is no more than the rounding error of the terms that were taken from it, as in src/module/lapack.c.
 local function is_lost(pivot, terms, n) return pivot:abs() <= n * EPSILON * terms end
 
+-- Finds the vector x with x[last] = 1 that the rows of an upper triangle before `last` send to 0. Gives the greatest term
+-- that each row has with it.
+local function reach(upper, last, n)
+  local i, j = places(#upper)
+  local x = where(j == last, 1, gpu.zeros({}, "f64"))
+  for k = n - 1, 1, -1 do
+    local row = pick(upper, i == k, 1)
+    x = where((j == k) & last:gt(k), -(row * x):sum(2) / pick(row, j == k, 2), x)
+  end
+  return (upper * x):abs():max(2)
+end
+
+-- Likewise for a pivot's rounding errors from all earlier steps, each weighed by how far it moves that pivot. Only the
+-- pivot with the greatest loss is tested, and only if that is large. `right` is `left` unless it is given.
+local function is_noise(losses, tolerance, n, left, right)
+  local noise, weakest = gpu.zeros({ 1, 1, losses.shape[3] }, "bool"), losses:argmax(1)
+  if (losses * tolerance > SUSPECT_LOSS):any() then
+    local terms = reach(left, weakest, n)
+    terms = terms * (right and reach(right, weakest, n) or terms)
+    local total = terms:sum(1)
+    noise = total:isfinite() & (pick(terms, places(#left) == weakest, 1) <= tolerance * total)
+  end
+  return noise
+end
+
 -- Gaussian elimination with partial pivoting. Gives L and U in one tile, what the same steps make of b, the pivots as a
 -- column, each negated if it took a swap, and whether the matrix is singular.
-local function eliminate(lu, b, n)
+local function eliminate(lu, b, n, tolerance)
   local side, _, count = table.unpack(lu.shape)
   local i, j = places(side)
   local pivots, singular = gpu.zeros({ side, 1, count }, "f64"), gpu.zeros({ 1, 1, count }, "bool")
+  local losses = pivots
   for k = 1, n do
     local column = pick(lu, j == k, 2)
     local best = where((i >= k) & (i <= n), column:abs(), -1):argmax(1)
@@ -46,7 +73,7 @@ local function eliminate(lu, b, n)
     local below, pivot = swap(column)
     local terms = pick((row:permute { 2, 1, 3 } * below):abs(), i < k, 1)
     local factors = below / pivot
-    singular = singular | is_lost(pivot, terms, n)
+    singular, losses = singular | is_lost(pivot, terms, n), where(i == k, terms / pivot:abs(), losses)
     pivots = where(i == k, where(best == k, pivot, -pivot), pivots)
     lu = where((i > k) & (j >= k), where(j == k, factors, swapped - factors * row), swapped)
     if b then
@@ -54,14 +81,20 @@ local function eliminate(lu, b, n)
       b = where(i > k, swapped_b - factors * row_b, swapped_b)
     end
   end
+  local lower = where(i > j, lu, where(i == j, 1, 0)):permute { 2, 1, 3 }
+  -- The second trip tests the least pivot, which may be a noisy element from which nothing was taken.
+  for _ = 1, 2 do
+    singular = singular | is_noise(losses, tolerance, n, lower, where(i <= j, lu, 0))
+    losses = where(i <= n, pivots:abs():max(1) / pivots:abs(), 0)
+  end
   return lu, b, pivots, singular
 end
 
 -- Each block along the grid's second axis factors the matrices again, for its own columns of b.
-local solve = gpu.kernel(function(a, b, x, failed, side, width, count)
+local solve = gpu.kernel(function(a, b, x, failed, side, width, count, tolerance)
   local n, i, j = a.shape[2], places(side)
   local t = load(a, 1, { side, side, count })
-  local lu, y, _, singular = eliminate(t, load(b, gpu.bid(2), { side, width, count }), n)
+  local lu, y, _, singular = eliminate(t, load(b, gpu.bid(2), { side, width, count }), n, tolerance)
   for k = n, 1, -1 do
     local column = pick(lu, j == k, 2)
     local row = pick(y, i == k, 1) / pick(column, i == k, 1)
@@ -72,13 +105,13 @@ local solve = gpu.kernel(function(a, b, x, failed, side, width, count)
   if gpu.bid(2) == 1 then failed:store(gpu.bid(1), (singular & ~broken):reshape { count }) end
 end, { name = "linalg_solve" })
 
-local find_pivots = gpu.kernel(function(a, out, side, count)
+local find_pivots = gpu.kernel(function(a, out, side, count, tolerance)
   local t = load(a, 1, { side, side, count })
-  local _, _, pivots, singular = eliminate(t, nil, a.shape[2])
+  local _, _, pivots, singular = eliminate(t, nil, a.shape[2], tolerance)
   store(out, 1, where(is_broken(t), NAN, where(singular, 0, pivots)))
 end, { name = "linalg_pivots" })
 
-local cholesky = gpu.kernel(function(a, lower, failed, side, count)
+local cholesky = gpu.kernel(function(a, lower, failed, side, count, tolerance)
   local n, i, j = a.shape[2], places(side)
   local t = where(i >= j, load(a, 1, { side, side, count }), 0)
   local broken, diagonal = is_broken(t), pick(t, i == j, 2)
@@ -90,6 +123,8 @@ local cholesky = gpu.kernel(function(a, lower, failed, side, count)
     column = where(i == k, pivot:sqrt(), column / pivot:sqrt())
     t = where((i >= j) & (j >= k), where(j == k, column, t - column * column:permute { 2, 1, 3 }), t)
   end
+  local losses = where(i <= n, diagonal / pick(t, i == j, 2) ^ 2, 0)
+  indefinite = indefinite | is_noise(losses, tolerance, n, t:permute { 2, 1, 3 })
   store(lower, 1, where(broken, NAN, t))
   failed:store(gpu.bid(1), (indefinite & ~broken):reshape { count })
 end, { name = "linalg_cholesky" })
@@ -129,7 +164,7 @@ function small.solve(_, a, b, dtype)
   a, b = flat(a), flat(b)
   local failed, width = no_failures(a), b.shape[3] == 1 and 1 or side
   local grid = { gpu.cdiv(#a, count), math.max(gpu.cdiv(b.shape[3], width), 1) }
-  if a.size > 0 then solve:launch(grid, a, b, flat(x), failed, side, width, count) end
+  if a.size > 0 then solve:launch(grid, a, b, flat(x), failed, side, width, count, matrices.tolerance(a)) end
   return x, failed
 end
 
@@ -140,7 +175,9 @@ end
 function small.pivots(name, a)
   local batch, n = matrices.split(name, a)
   local out, side, count = gpu.empty({ matrices.count(batch), n, 1 }, { dtype = "f64", device = a.device }), tile_for(a)
-  if a.size > 0 then find_pivots:launch(gpu.cdiv(#out, count), flat(a), out, side, count) end
+  if a.size > 0 then
+    find_pivots:launch(gpu.cdiv(#out, count), flat(a), out, side, count, matrices.tolerance(a, true))
+  end
   return out:reshape(matrices.shape(batch, n))
 end
 
@@ -152,7 +189,9 @@ function small.cholesky(_, a, dtype)
   local lower, side, count = gpu.empty(a.shape, { dtype = dtype, device = a.device }), tile_for(a)
   a = flat(a)
   local failed = no_failures(a)
-  if a.size > 0 then cholesky:launch(gpu.cdiv(#a, count), a, flat(lower), failed, side, count) end
+  if a.size > 0 then
+    cholesky:launch(gpu.cdiv(#a, count), a, flat(lower), failed, side, count, matrices.tolerance(a))
+  end
   return lower, failed
 end
 
