@@ -95,7 +95,7 @@ local pool = gpu.kernel(function(out, x, shape, counts, windows, pad, divisor)
     return total
   end
   local total = over(1, gpu.full(shape, gpu.astype(pad, dtype), dtype))
-  out:store(index, (divisor and total * gpu.astype(1 / divisor, dtype) or total):astype(out.dtype))
+  out:store(index, gpu.astype(divisor and total * gpu.astype(1 / divisor, dtype) or total, out.dtype))
 end, { name = "pool" })
 
 -- The greatest of each window, or with a divisor its mean.

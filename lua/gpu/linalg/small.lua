@@ -30,8 +30,8 @@ local function is_broken(t) return (t:isnan() | t:isinf()):any { 1, 2 } end
 -- Whether a pivot is no more than the rounding error of the terms that were taken from it, as in src/module/lapack.c.
 local function is_lost(pivot, terms, n) return pivot:abs() <= n * EPSILON * terms end
 
--- Finds the vector x with x[last] = 1 that the rows of an upper triangle before `last` send to 0. Gives the greatest term
--- that each row has with it.
+-- Finds the vector x with x[last] = 1 that the rows of an upper triangle before `last` send to 0. Gives the greatest
+-- term that each row has with it.
 local function reach(upper, last, n)
   local i, j = places(#upper)
   local x = where(j == last, 1, gpu.zeros({}, "f64"))
@@ -46,7 +46,7 @@ end
 -- pivot with the greatest loss is tested, and only if that is large. `right` is `left` unless it is given.
 local function is_noise(losses, tolerance, n, left, right)
   local noise, weakest = gpu.zeros({ 1, 1, losses.shape[3] }, "bool"), losses:argmax(1)
-  if (losses * tolerance > SUSPECT_LOSS):any() then
+  if gpu.any(gpu.gt(losses * tolerance, SUSPECT_LOSS)) then
     local terms = reach(left, weakest, n)
     terms = terms * (right and reach(right, weakest, n) or terms)
     local total = terms:sum(1)
