@@ -3,7 +3,7 @@
 local radices = {}
 
 local LARGEST_RADIX, MOST_PASSES = 32, 4
-local CPU_RADIX, CPU_LINES = 16, 256
+local CPU_LINES = 512
 
 local LEAST_THREADS, MOST_THREADS = 128, 1024
 local SECTOR_BYTES, LINE_BYTES = 32, 128
@@ -167,7 +167,7 @@ function radices.for_cpu(n, count)
   local factors, list, blocks = small_factors(n), { 1 }, {}
   for k = #factors, 1, -1 do
     local slot = 1
-    while list[slot] and list[slot] > 1 and list[slot] * factors[k] > CPU_RADIX do
+    while list[slot] and list[slot] * factors[k] > LARGEST_RADIX do
       slot = slot + 1
     end
     list[slot] = (list[slot] or 1) * factors[k]

@@ -7,7 +7,7 @@ local radices = require "gpu.fft.radices"
 local tables = require "gpu.fft.tables"
 
 local MOST_FOR_I32 = 1 << 29 -- elements; a convolution has up to four times as many
-local MANY = 256 -- on the CPU, this many transforms fill any tile
+local MANY = 512 -- on the CPU, this many transforms fill any tile
 
 -- An array of three axes, as a kernel takes it.
 ---@class fft.Operand
