@@ -42,11 +42,6 @@ end
 
 -- ---- In a kernel
 
--- The same number, known at compile time, as any key of a table is.
----@param number integer
----@return integer
-function boxes.constant(number) return (next { [number] = true }) end
-
 -- The first element of this block's box. The grid's first axis counts through the boxes, and its second through the
 -- channels.
 ---@param shape integer[] the result's

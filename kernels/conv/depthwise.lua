@@ -7,7 +7,7 @@ local gpu = require "gpu"
 local plans = require "gpu.kernels.conv.plans"
 local summings = require("gpu.kernels.matmul.plans").summings
 
-local constant = boxes.constant
+local constant = gpu.constant
 
 local function count_through(count, unrolled, step, sums)
   if unrolled then

@@ -8,7 +8,7 @@ local gpu = require "gpu"
 local plans = require "gpu.kernels.conv.plans"
 local summings = require("gpu.kernels.matmul.plans").summings
 
-local cdiv, constant = gpu.cdiv, boxes.constant
+local cdiv, constant = gpu.cdiv, gpu.constant
 
 -- A stride of s divides an axis into s *phases*, and each tap reads neighbours in one of them. TMA cannot follow a
 -- slice that the kernel makes, so where `how.in_phases` the host has made the phases an axis: those of the last spatial
