@@ -59,7 +59,7 @@ local AFTER_MATRIX = {
   max_pool = { { 2 } },
   avg_pool = { { 2 } },
   resize = { { 3 } },
-  conv = { gpu.ones { 1, 1, 2 } },
+  conv = { gpu.ones({ 1, 1, 2 }, { device = "cpu" }) },
   conv2d = { { { 1 } } },
 }
 

@@ -189,7 +189,7 @@ describe("OpenBLAS", function()
   it("is named in an error if it does not load, and small systems do without", function()
     shell.output("mkdir -p " .. path "lib")
     shell.write(path "lib/libopenblas.so.0", "")
-    local before = "LD_LIBRARY_PATH=" .. path "lib"
+    local before = ("LD_LIBRARY_PATH=%s:$LD_LIBRARY_PATH"):format(path "lib")
     local printed = run(before, "print(gpu.linalg.det(gpu.array { { 2 } }), pcall(gpu.linalg.qr, gpu.ones { 2, 2 }))")
     assert.matches("^2.0\tfalse\t.*script.lua:1: qr: this needs OpenBLAS, which 'make deps' installs: ", printed)
   end)

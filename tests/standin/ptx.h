@@ -212,7 +212,7 @@ inline void pin(u32 &) {}
 void sync_cluster();
 u32 cluster_rank();
 void barrier_arrive_in(u32 offset, u32 rank);
-void send_words(u32 to, const u32 (&x)[4], u32 barrier, u32 rank);
+void send_words(u32 to, const u32 (&x)[4], u32 offset, u32 rank);
 template <int RANK> void tensor_multicast(u32 to, const TensorMap &map, const i32 (&c)[RANK], u32 barrier, u16 ranks) {
   static_assert(RANK >= 2 && RANK <= 5);
   standin::tensor_multicast(RANK, to, map, c, barrier, ranks);
