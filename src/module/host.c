@@ -204,7 +204,7 @@ static const Array *hand_over(lua_State *L, const Request *request) {
   array_await(L, module_of(L), array, true);
   if (array_device(array)->is_host) wait_to_read(L, array);
   join_streams(L, array_device(array));
-  buffer_stays_put(*array->buffer);
+  if (*array->buffer) buffer_stays_put(*array->buffer);
   return array;
 }
 
