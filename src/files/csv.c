@@ -27,6 +27,7 @@ struct Scan {
   Libcsv lib;
   struct csv_parser parser;
   bool has_parser;
+  bool is_aligned; // by spaces, of which a run is one separator
   lua_State *L;
   void (*cell)(Scan *scan, const char *text, size_t length);
   void (*end_row)(Scan *scan);
@@ -47,6 +48,7 @@ static void give_cell(Scan *scan, const char *text, size_t length) {
 // An empty cell is NULL unless it is quoted, which is how a row of missing values differs from a blank one.
 static void on_cell(void *text, size_t length, void *context) {
   Scan *scan = context;
+  if (!text && scan->is_aligned) return;
   if (!text && !scan->column) {
     scan->held_back++;
     return;
@@ -85,7 +87,9 @@ static Scan *push_scan(lua_State *L) {
   scan->has_parser = !scan->lib.csv_init(&scan->parser, STRICT);
   scan->lib.csv_set_blk_size(&scan->parser, BUFFER_STEP);
   lua_getfield(L, DIALECT, "separator");
-  scan->lib.csv_set_delim(&scan->parser, *luaL_checkstring(L, -1));
+  char separator = *luaL_checkstring(L, -1);
+  scan->lib.csv_set_delim(&scan->parser, separator);
+  scan->is_aligned = separator == ' ';
   lua_getfield(L, DIALECT, "quotes");
   scan->lib.csv_set_quote(&scan->parser, lua_toboolean(L, -1) ? '"' : 0);
   lua_pop(L, 2);
@@ -196,8 +200,8 @@ static bool is_declared_missing(const Scan *scan, const char *text, size_t lengt
 }
 
 static bool means_missing(const char *text, size_t length) {
-  static const char *const words[] = {"NA",   "N/A", "n/a",  "#N/A", "#NA",  "<NA>", "NaN",
-                                      "-NaN", "nan", "-nan", "NULL", "null", "None"};
+  static const char *const words[] = {"NA",  "N/A",  "n/a", "#N/A", "#NA",  "<NA>", "NaN",
+                                      "NAN", "-NaN", "nan", "-nan", "NULL", "null", "None"};
   for (int i = 0; i < COUNT_OF(words); i++)
     if (strlen(words[i]) == length && !memcmp(words[i], text, length)) return true;
   return false;
@@ -334,16 +338,27 @@ typedef struct Column {
   char mark;
 } Column;
 
+// A number that is declared missing is so in any spelling: -999 as -999.00 too.
+static double float_of(const Scan *scan, const char *text, size_t length, char mark) {
+  Numeral numeral;
+  if (is_declared_missing(scan, text, length) || !numeral_parse(text, length, mark, &numeral)) return NAN;
+  double value = numeral_float(&numeral);
+  if (lua_isnil(scan->L, MISSING)) return value;
+  lua_pushnumber(scan->L, value);
+  bool found = lua_rawget(scan->L, MISSING) != LUA_TNIL;
+  lua_pop(scan->L, 1);
+  return found ? NAN : value;
+}
+
 static void store_cell(Scan *scan, const char *text, size_t length) {
   if (scan->column >= scan->width) return;
   const Column *column = (Column *)scan->columns + scan->column;
-  Numeral numeral;
   if (column->integers) {
+    Numeral numeral;
     numeral_parse(text, length, column->mark, &numeral);
     numeral_integer(&numeral, &column->integers[scan->row]);
   } else if (column->floats) {
-    bool present = !is_declared_missing(scan, text, length) && numeral_parse(text, length, column->mark, &numeral);
-    column->floats[scan->row] = present ? numeral_float(&numeral) : NAN;
+    column->floats[scan->row] = float_of(scan, text, length, column->mark);
   } else {
     lua_rawgeti(scan->L, RESULT, scan->column + 1);
     lua_pushlstring(scan->L, text, length);

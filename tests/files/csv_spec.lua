@@ -50,6 +50,25 @@ support.each_device("a table", function(device)
     refuses("read", "column 'x': a float does not fit in i32", file, { dtype = "i32" })
   end)
 
+  it("gives its rows by a mask or by indices", function()
+    local t = gpu.read(shell.write(path "a.csv", "s,n\na,3\nb,1\nc,2\n"))
+    assert.same({ { "s", "text", { "a", "c" } }, { "n", "i64", { 3, 2 } } }, contents(t[t.n:gt(1)]))
+    assert.same({ { "s", "text", {} }, { "n", "i64", {} } }, contents(t[t.n:gt(9)]))
+    local sorted = gpu.fuse(function() return t[t.n:argsort()] end)()
+    assert.same({ { "s", "text", { "b", "c", "a" } }, { "n", "i64", { 1, 2, 3 } } }, contents(sorted))
+    assert.equal('"s": list of 3\n"n": i64 {3}', tostring(sorted))
+    for cause, rows in pairs {
+      ["there is no row 0"] = t.n - 1,
+      ["there is no row 4"] = t.n + 1,
+      ["the mask has 1 rows"] = gpu.array { true },
+      ["not by f32 {1}"] = gpu.ones(1),
+    } do
+      local _, message = pcall(function() return t[rows] end)
+      assert.matches("csv_spec.lua:%d+: t%[rows%]: .*" .. cause, message)
+    end
+    assert.error_matches(function() t[t.n] = 0 end, "one column at a time")
+  end)
+
   it("is written from a view of any dtype", function()
     local matrix = gpu.array({ { 1, 2, 3 }, { 4, 5, 6 } }, "bf16"):transpose()
     gpu.write(path "a.csv", matrix)
@@ -86,6 +105,8 @@ describe("a table", function()
       ["blank rows"] = "\n" .. CLEAN:gsub("\n", "\n  \n,,\n"),
       spaces = CLEAN:gsub(",", " , "),
       tabs = CLEAN:gsub(",", "\t"),
+      ["single spaces"] = CLEAN:gsub(",", " "),
+      aligned = "# rain by\n# town, in mm\n town     n        x\n Oslo  1200     -1.5 \n Bodø     7  1234.25\n",
       bars = CLEAN:gsub(",", "|"),
       ["a last separator"] = CLEAN:gsub("\n", ",\n"),
       ["a last separator below the header only"] = CLEAN:gsub("5\n", "5,\n"),
@@ -112,6 +133,41 @@ describe("a table", function()
     assert.same({ { "#rgb", "text", { "#fff", "#0a0", "#00f" } } }, contents(read "#rgb\n#fff\n#0a0\n#00f\n"))
     gpu.write(path "a.csv", { ["# of days"] = { 3 } })
     assert.same({ { "# of days", "i64", { 3 } } }, contents(gpu.read(path "a.csv")))
+  end)
+
+  it("takes spaces for separators only between numbers", function()
+    local numbers = { { 1, "f64", { 1, 3 } }, { 2, "f64", { "NaN", 4 } }, { 3, "i64", { 5, 600 } } }
+    assert.same(numbers, contents(read "# x y\n1.0e+00 nan 5\n3.0e+00 4.0e+00 600\n"))
+    for _, text in ipairs {
+      "net sales\n1 234\n12 345.5\n",
+      "phone\n22 33 44\n55 66 77\n",
+      "date of birth\n31 Jan 2024\n1 Feb 2024\n",
+      "the mission\nApollo 11\nApollo 12\n",
+    } do
+      local name, first, second = text:match "(.*)\n(.*)\n(.*)\n"
+      assert.same({ { name, "text", { first, second } } }, contents(read(text)))
+    end
+    gpu.write(path "a.csv", { a = { "", "x y" }, b = { 0 / 0, 1 }, c = { 2, 3 } }, { separator = " " })
+    local written = { { "a", "text", { "", "x y" } }, { "b", "f64", { "NaN", 1 } }, { "c", "i64", { 2, 3 } } }
+    assert.same(written, contents(gpu.read(path "a.csv", { separator = " " })))
+  end)
+
+  it("has one column if its only commas are decimal ones", function()
+    local COMMA = { decimal = "," }
+    gpu.write(path "b.csv", { x = { 1.125, 0 / 0, -2.5 } }, COMMA)
+    assert.same({ { "x", "f64", { 1.125, "NaN", -2.5 } } }, contents(gpu.read(path "b.csv", COMMA)))
+    refuses("read", 'pass {decimal = ","} if it is one number', path "b.csv")
+    assert.same({ { 1, "f64", { 1.125, 2.5 } } }, contents(read("1,125\n2,5\n", COMMA)))
+    assert.same({ { "a", "i64", { 1 } }, { "b", "i64", { 5 } } }, contents(read("a,b\n1,5\n", COMMA)))
+  end)
+
+  it("knows a missing number by its value", function()
+    for _, missing in ipairs { "-999", "-999.0", -999, -999.0 } do
+      local options = { missing = { missing } }
+      assert.same({ "x", "f64", { 0.5, "NaN", "NaN", "NaN" } }, column("0.5|-999|-999.00|-9.99e2", options))
+      assert.same({ "x", "f64", { 0.5, "NaN", -999000 } }, column("0,5|-999,0|-999.000", options))
+      assert.same({ "x", "f64", { 1, "NaN" } }, column("1|-999", options))
+    end
   end)
 
   it("does not take a separator from inside quotes", function()
@@ -162,7 +218,7 @@ describe("a table", function()
   end)
 
   it("gives each column its kind", function()
-    assert.same({ "x", "f64", { 1, "NaN", "NaN", "NaN" } }, column "1||N/A|nan")
+    assert.same({ "x", "f64", { 1, "NaN", "NaN", "NaN", "NaN" } }, column "1||N/A|nan|NAN")
     assert.same({ "x", "f64", { 1, "NaN", "NaN" } }, column("1|?|-999", { missing = { "?", "-999" } }))
     assert.same({ "x", "f64", { -math.huge, 0.5, 5, math.huge } }, column "-Inf|.5|5.|1e999")
     assert.same({ "x", "i64", { 7, 10 } }, column '007|" 10 "')
@@ -191,10 +247,18 @@ describe("a table", function()
     )
     assert.same({ { 1, "f64", { "NaN", 1 } } }, contents(read "nan\n1\n"))
     assert.same({ { 1, "f64", { 1.5, 3.5 } }, { 2, "f64", { 2.5, 4.5 } } }, contents(read "1,5;2,5\n3,5;4,5\n"))
-    for _, text in ipairs { "5.1,setosa\n4.9,setosa\n", "land,2024\nNO,5\n", ",0\n0,5\n" } do
+    for _, text in ipairs {
+      "5.1,setosa\n4.9,setosa\n",
+      "land,2024\nNO,5\n",
+      ",0\n0,5\n",
+      "0\n.5\n",
+      "0,1\n.5,2\n",
+      "0,1,2\n7,8,9\n",
+    } do
       refuses_text("line 1 could be a header or a row of values", text)
       assert.same({ 1, 2 }, { #read(text, { header = true })[1], #read(text, { header = false })[1] })
     end
+    assert.same({ { 1, "i64", { 0, 0 } }, { 2, "i64", { 1, 2 } } }, contents(read "0,1\n0,2\n"))
     local names = {}
     for name in pairs(read ",a,a,a.1,[s]\n1,2,3,4,5\n") do
       names[#names + 1] = name

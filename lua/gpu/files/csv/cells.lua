@@ -27,6 +27,13 @@ function cells.guard(text) return needs_guard(text) and "'" .. text or text end
 ---@return string
 function cells.unguard(text) return text:byte() == APOSTROPHE and needs_guard(text) and text:sub(2) or text end
 
+---@param path string
+---@param decimal string?
+---@return string
+function cells.usual_separator(path, decimal)
+  return path:lower():find "%.tsv$" and "\t" or decimal == "," and ";" or ","
+end
+
 -- Checks the options that reading and writing share.
 ---@param options table
 function cells.check_marks(options)

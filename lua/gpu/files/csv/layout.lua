@@ -6,13 +6,13 @@ local fail = common.fail
 
 local SAMPLE_ROWS = 200
 -- Of two that fit equally, the first wins: cells often hold commas, and seldom tabs.
-local SEPARATORS = { "\t", ";", ",", "|" }
+local SEPARATORS = { "\t", ";", ",", "|", " " }
 
 ---@class gpu.files.Dialect
 ---@field separator string
 ---@field quotes boolean
 ---@field first_line integer?
----@field missing table<string, true>?
+---@field missing table<string|number, true>?
 
 ---@class gpu.files.Row
 ---@field [integer] string
@@ -55,18 +55,54 @@ local function usual_width(rows, least)
   return width, most
 end
 
+-- Text holds spaces too, and so does 1 234. So they count as separators only between numbers, after a label at most,
+-- and in rows as wide as the first that is no comment.
+---@param rows gpu.files.Row[]
+---@return integer
+local function count_spaced_numbers(rows)
+  local count, width, are_thousands = 0, nil, true
+  for _, row in ipairs(rows) do
+    width = width or not row[1]:find "^#" and #row or nil
+    local line, numbers, texts = table.concat(row, " "), 0, 0
+    for column, text in ipairs(row) do
+      if cells.is_number(text) then
+        numbers = numbers + 1
+      elseif column > 1 and not codecs.means_missing(text) then
+        texts = texts + 1
+      end
+    end
+    if #row == width and numbers > 1 and texts == 0 and not line:find "[,;|\t]" then
+      count, are_thousands = count + 1, are_thousands and cells.is_number((line:gsub(" ", "'")))
+    end
+  end
+  return are_thousands and 0 or count
+end
+
+-- Whether each comma is the decimal mark of a number that has its line to itself.
+---@param rows gpu.files.Row[] split at commas
+---@return boolean
+local function are_fractions(rows)
+  for _, row in ipairs(rows) do
+    if #row > 1 and not codecs.read_numeral(table.concat(row, ","), ",") then return false end
+  end
+  return true
+end
+
 -- The separator that splits the most rows alike. Unless it splits the first row, the last two or half of all, there is
 -- just one column.
 ---@param text string
 ---@param dialect gpu.files.Dialect
+---@param decimal string? the option
 ---@return string?
-function layout.find_separator(text, dialect)
+function layout.find_separator(text, dialect, decimal)
   local best, most = nil, 0
   for _, separator in ipairs(SEPARATORS) do
     local rows =
       layout.sample(text, { separator = separator, quotes = dialect.quotes, first_line = dialect.first_line })
     local _, count = usual_width(rows, 2)
     local _, unsplit = usual_width(rows, 1)
+    if separator == " " then count = count_spaced_numbers(rows) end
+    if separator == decimal and are_fractions(rows) then count = 0 end
     -- The wrong separator cuts quoted cells open.
     local score = count
     for _, row in ipairs(rows) do
@@ -109,23 +145,26 @@ end
 ---@param row gpu.files.Row
 ---@param below gpu.files.Row
 ---@param width integer
+---@param separator string
 ---@return boolean
-local function is_comment(row, below, width)
+local function is_comment(row, below, width, separator)
   if row.starts_quoted then return false end
-  if #row ~= width then return row[1]:find "^#" ~= nil end
+  if #row ~= width or separator == " " then return row[1]:find "^#" ~= nil end
   return row[1]:find "^# " ~= nil and (width == 1 or below[1]:find "^#" ~= nil)
 end
 
 -- The place of the table's first row, below any titles, comments and details.
 ---@param rows gpu.files.Row[]
+---@param separator string
 ---@return integer
-function layout.find_start(rows)
+function layout.find_start(rows, separator)
   local width, first, widest = usual_width(rows, 1), 1, 0
   for _, row in ipairs(rows) do
     widest = math.max(widest, layout.extent(row))
   end
   while first < #rows do
-    local is_above = is_title(rows, first, width > 1 and widest > 1) or is_comment(rows[first], rows[first + 1], width)
+    local is_above = is_title(rows, first, width > 1 and widest > 1)
+      or is_comment(rows[first], rows[first + 1], width, separator)
     local later = is_above and first + 1 or after_details(rows, first)
     if not later then break end
     first = later
@@ -156,6 +195,19 @@ local function compare_with_body(rows, first)
   return numbers, texts, labels
 end
 
+-- pandas names columns 0, 1, 2 and so on, and leaves the corner above its index empty. But many a table of two columns
+-- of integers starts with 0 and 1.
+---@param row gpu.files.Row
+---@param below gpu.files.Row?
+---@return boolean
+local function could_be_numbering(row, below)
+  if row[1] == "" then return row[2] == "0" end
+  for column, text in ipairs(row) do
+    if text ~= tostring(column - 1) then return false end
+  end
+  return below ~= nil and (#row > 2 or not below[1]:find "^%-?%d+$")
+end
+
 -- Whether the table's first row is a header. Where a wrong guess would lose a row, the user must say.
 ---@param rows gpu.files.Row[]
 ---@param first integer
@@ -167,10 +219,10 @@ function layout.has_header(rows, first)
   local above = rows[first - 1]
   if above and not above[1]:find "^#" and not (row.after_blank and numbers == 0) then
     local choice = "pass {skip = %d} if the table starts there, or the file's {separator = ...} if it starts above"
+    if #above == 1 and are_fractions { row } then choice = 'pass {decimal = ","} if it is one number, or ' .. choice end
     fail("line %d has more cells than line %d, and is no clear header: " .. choice, row.line, above.line, row.line - 1)
   end
-  -- pandas leaves the corner empty, above its index.
-  if numbers > 0 and (texts > 0 or row[1] == "" and row[2] == "0") then
+  if numbers > 0 and (texts > 0 or could_be_numbering(row, rows[first + 1])) then
     fail("line %d could be a header or a row of values: pass {header = true} or {header = false}", row.line)
   end
   return texts > 0

@@ -1,5 +1,6 @@
 -- Reads a table in three passes: its first rows give the layout, a survey gives each column's kind, and the last
 -- stores the cells.
+local by_name_and_place = require "gpu.files.csv.columns"
 local cells = require "gpu.files.csv.cells"
 local choose_kinds = require "gpu.files.csv.kinds"
 local codecs = require "gpu.codecs"
@@ -30,6 +31,21 @@ local function set_of(options, name, is_item, what)
     set[item] = true
   end
   return set
+end
+
+-- The spellings in the option `missing`, and the values of those that are numbers.
+---@param options table
+---@return table<string|number, true>?
+local function missing_set(options)
+  local function is_item(item) return type(item) == "string" or type(item) == "number" and item == item end
+  local given, set = set_of(options, "missing", is_item, "a list of strings and numbers"), {}
+  for item in pairs(given or {}) do
+    local value = type(item) == "number" and item or codecs.read_numeral(item, options.decimal or ".") or item
+    -- The survey goes by spelling alone, and must see that a column of integers has a gap.
+    local whole = type(value) == "number" and math.tointeger(value)
+    set[item], set[value], set[whole and tostring(whole) or item] = true, true, true
+  end
+  return given and set
 end
 
 -- Where the line that starts at `at` ends, and where the next starts.
@@ -106,7 +122,7 @@ local function prepare(text, options, path)
   common.check_flag(options, "header")
   common.check_flag(options, "quotes")
   local dialect = { quotes = options.quotes ~= false, separator = options.separator }
-  dialect.missing = set_of(options, "missing", function(item) return type(item) == "string" end, "a list of strings")
+  dialect.missing = missing_set(options)
   if is_count(options.skip) then
     dialect.first_line = math.min(options.skip, #text) + 1
   elseif options.skip ~= nil then
@@ -124,8 +140,8 @@ local function prepare(text, options, path)
   if declared then dialect.first_line = dialect.first_line or 2 end
   dialect.separator = dialect.separator
     or declared
-    or layout.find_separator(text, dialect)
-    or (path:lower():find "%.tsv$" and "\t" or ",")
+    or layout.find_separator(text, dialect, options.decimal)
+    or cells.usual_separator(path, options.decimal)
   return text, dialect
 end
 
@@ -140,7 +156,7 @@ local function find_table(text, dialect, options)
     codecs.table_survey(text, dialect, math.min(#text, cells.MAX_COLUMNS), 0) -- which says so if a quote is to blame
     fail "it has no rows"
   end
-  local first = (is_count(options.skip) or options.header == false) and 1 or layout.find_start(rows)
+  local first = (is_count(options.skip) or options.header == false) and 1 or layout.find_start(rows, dialect.separator)
   local row, has_header = rows[first], options.header
   if #row > cells.MAX_COLUMNS then fail("line %d has more cells than the limit of %d", row.line, cells.MAX_COLUMNS) end
   if has_header == nil then has_header = layout.has_header(rows, first) end
@@ -206,34 +222,6 @@ local function finish(column, device, dtype)
   local array = gpu.empty(parsed.shape, { dtype = dtype or parsed.dtype, device = device })
   elements.put(array, parsed)
   return array
-end
-
--- Only the names are keys, so a column that is replaced under its name is replaced in its place too.
----@param columns any[]
----@param names string[]
----@return table
-local function by_name_and_place(columns, names)
-  local named, places, meta = {}, {}, {}
-  for i, name in ipairs(names) do
-    named[name], places[name] = columns[i], i
-  end
-  function meta.__len() return #names end
-  function meta.__index(self, place) return rawget(self, names[place]) end
-  function meta.__newindex(self, key, column)
-    local name = type(key) == "string" and key or names[key]
-    if not name then error(("a new column needs a name, and %s is none"):format(key), 2) end
-    if column ~= nil and not places[name] then
-      places[name], names[#names + 1] = #names + 1, name
-    end
-    rawset(self, name, column)
-  end
-  local function next_column(self, name)
-    for place = (places[name] or 0) + 1, #names do
-      if self[place] ~= nil then return names[place], self[place] end
-    end
-  end
-  function meta.__pairs(self) return next_column, self, nil end
-  return setmetatable(named, meta)
 end
 
 ---@param input gpu.files.Input

@@ -123,11 +123,14 @@ local function spell(column, first, last, separator, decimal)
   return texts
 end
 
--- A row of empty cells would be skipped as blank, unless one is quoted.
+-- A row of empty cells would be skipped as blank, unless one is quoted. Between spaces, any empty cell would be.
 ---@param row string[]
 ---@param separator string
 ---@return string
 local function line_of(row, separator)
+  for i = 1, separator == " " and #row or 0 do
+    if row[i] == "" then row[i] = '""' end
+  end
   local line = table.concat(row, separator)
   return (#line < #row and '""' or "") .. line .. "\n"
 end
@@ -143,7 +146,7 @@ local function check_options(options, path)
     if type(name) ~= "string" then fail "columns must be a list of names" end
   end
   local decimal = options.decimal or "."
-  local separator = options.separator or path:lower():find "%.tsv$" and "\t" or decimal == "," and ";" or ","
+  local separator = options.separator or cells.usual_separator(path, decimal)
   if separator == decimal then fail "the separator and the decimal mark must differ" end
   return separator, decimal
 end
