@@ -116,6 +116,36 @@ describe("gpu.linalg", function()
     near({ { 13, 10 }, { 6, 8 } }, { values, out[1] })
   end)
 
+  with_lapack("fits whatever the units of the columns", function()
+    local seconds = gpu.arange(0, 999, "f64") * 60
+    for _, unit in ipairs { 1, 1e9 } do
+      local terms = gpu.stack({ (seconds + 1.7e9) * unit, seconds:ones_like() }, 2)
+      local fit = linalg.lstsq(terms, seconds * 1e-4 + 5)
+      near({ 1, 1 }, { fit[1] * unit / 1e-4, fit[2] / (5 - 1.7e5) }, 1e-8)
+    end
+    local years = gpu.arange(1990, 2020, "f64")
+    local cubic = linalg.lstsq(gpu.stack({ years ^ 3, years ^ 2, years, years ^ 0 }, 2), (years - 2000) ^ 3)
+    near({ 1, 1, 1, 1 }, cubic / gpu.array({ 1, -6e3, 12e6, -8e9 }, "f64"), 1e-6)
+  end)
+
+  with_lapack("keeps the shortest solution of a batch's matrix whose rank is short", function()
+    local a = gpu.array({ { { 1, 8 }, { 2, 16 } }, { { 1, 0 }, { 0, 1e-20 } }, { { 2, 0 }, { 4, 0 } } }, "f64")
+    local b = gpu.array({ { { 65 }, { 130 } }, { { 3 }, { 4e-20 } }, { { 1 }, { 2 } } }, "f64")
+    near({ { 1, 8 }, { 3, 4 }, { 0.5, 0 } }, linalg.lstsq(a, b):squeeze(-1))
+    near({ { 3 }, { 0 } }, linalg.lstsq(a[2], b[2], { rtol = 1e-15 }))
+  end)
+
+  with_lapack("takes integers as exact", function()
+    local a = gpu.array({ { 1, 0 }, { 0, 16777217 } }, "i64")
+    assert.same({ 2, 1 }, { linalg.matrix_rank(a), linalg.pinv(a)[1][1] })
+    local row = a:slice(1, 2)
+    local values =
+      { linalg.det(a), linalg.vector_norm(row), linalg.matrix_norm(row), linalg.matrix_norm(a, { ord = 1 }) }
+    assert.same({ 16777217, 16777217, 16777217, 16777217 }, values)
+    near(math.log(16777217), select(2, linalg.slogdet(a)))
+    assert.same({ "f32", "f32" }, { linalg.det(a, { keep = true }).dtype, linalg.vector_norm(a, 1).dtype })
+  end)
+
   with_lapack("has no rank for a matrix that is not finite", function()
     local a = gpu.array { { { 1 } }, { { 0 / 0 } } }
     refuses("matrix_rank: matrix 2 of the batch is not finite", linalg.matrix_rank, a)

@@ -58,6 +58,11 @@ local function tolerance(name, a, rtol, default)
   return rtol
 end
 
+-- How exact the elements are. Integers lose nothing until they are taken as f64.
+---@param a gpu.Array
+---@return number
+local function epsilon(a) return EPSILON[operands.is_float(a.dtype) and matrices.dtype(a) or "f64"] end
+
 -- Which singular values count as 0. NaN does not.
 ---@param values gpu.Array
 ---@param rtol gpu.Array|number
@@ -69,7 +74,7 @@ local function negligible(values, rtol) return values:le(values:slice(-1, 1, 1) 
 ---@return gpu.Array|number
 function factors.matrix_rank(a, options)
   local batch = matrices.split("matrix_rank", a)
-  local rtol = tolerance("matrix_rank", a, options.rtol, EPSILON[matrices.dtype(a)])
+  local rtol = tolerance("matrix_rank", a, options.rtol, epsilon(a))
   local values = host.svd("matrix_rank", a, nil, "f64")
   matrices.refuse("matrix_rank", values:isnan():any(-1):reshape { matrices.count(batch) }, batch, "is not finite")
   return matrices.per_matrix((~negligible(values, rtol)):sum(-1, DROP), options)
@@ -80,11 +85,29 @@ end
 ---@param a gpu.Array
 ---@param rtol gpu.Array|number
 ---@return gpu.Array left, gpu.Array right
+---@return gpu.Array is_short for each matrix, whether a singular value was dropped; the matrix's axes stay
 local function inverse_factors(name, a, rtol)
   local values, u, vt = host.svd(name, a, "reduced", "f64")
   values = values:unsqueeze(-2)
   local dropped = negligible(values, type(rtol) == "number" and rtol or rtol:unsqueeze(-1))
-  return gpu.where(dropped, 0, vt:transpose() / values), u:transpose()
+  return gpu.where(dropped, 0, vt:transpose() / values), u:transpose(), dropped:any(-1)
+end
+
+-- Likewise, whatever the units of the columns: beside timestamps, a column of ones would count as nothing. Scaling
+-- changes which solution is the shortest, so it is only for a matrix that has just one. Powers of two round nothing.
+---@param a gpu.Array not empty, and no wider than it is tall
+---@param rtol gpu.Array|number
+---@return gpu.Array left, gpu.Array right
+local function balanced_factors(a, rtol)
+  a = a:astype "f64"
+  local scales = a:abs():max(-2):log2():floor():exp2()
+  scales = gpu.where(scales:gt(0) & scales:isfinite(), scales, 1)
+  local left, right, is_short = inverse_factors("lstsq", a / scales, rtol)
+  if is_short:any() then
+    scales = gpu.where(is_short, 1, scales)
+    left, right = inverse_factors("lstsq", a / scales, rtol)
+  end
+  return left / scales:transpose(), right
 end
 
 ---@param a gpu.Array
@@ -92,7 +115,8 @@ end
 ---@return gpu.Array
 function factors.pinv(a, options)
   local dtype = matrices.dtype(matrices.real("pinv", a))
-  return gpu.matmul(inverse_factors("pinv", a, tolerance("pinv", a, options.rtol, EPSILON[dtype]))):astype(dtype)
+  local left, right = inverse_factors("pinv", a, tolerance("pinv", a, options.rtol, epsilon(a)))
+  return gpu.matmul(left, right):astype(dtype)
 end
 
 -- The default tolerance is f64's for any dtype, as in NumPy. With f32's, a fit to a million rows would lose each
@@ -103,7 +127,14 @@ end
 ---@return gpu.Array
 function factors.lstsq(a, b, options)
   local sides, _, was_vector = matrices.right_side("lstsq", a, b)
-  local left, right = inverse_factors("lstsq", a, tolerance("lstsq", a, options.rtol, EPSILON.f64))
+  local _, m, n = matrices.split("lstsq", a)
+  local rtol = tolerance("lstsq", a, options.rtol, EPSILON.f64)
+  local left, right
+  if options.rtol == nil and m >= n and a.size > 0 then
+    left, right = balanced_factors(a, rtol)
+  else
+    left, right = inverse_factors("lstsq", a, rtol)
+  end
   local x = gpu.matmul(left, gpu.matmul(right, sides:astype "f64")):astype(matrices.dtype(a, b))
   return was_vector and x:squeeze(-1) or x
 end

@@ -100,6 +100,15 @@ function matrices.right_side(name, a, b)
   return #shape == 1 and b:unsqueeze(2) or b, common, #shape == 1
 end
 
+-- Of one value for each matrix. As in a mean, a Lua number that comes from integers has all of a double's digits.
+---@param a gpu.Array
+---@param options { keep: boolean?, out: any }
+---@return string
+function matrices.value_dtype(a, options)
+  local gives_number = a.ndim == 2 and options.keep == nil and options.out == nil
+  return gives_number and not operands.is_float(a.dtype) and "f64" or matrices.dtype(a)
+end
+
 -- One value for each matrix, as the user gets it. As for a reduction, one matrix gives a Lua number.
 ---@param values gpu.Array of the batch's shape
 ---@param options { keep: boolean?, out: any }

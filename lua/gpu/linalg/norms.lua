@@ -77,13 +77,15 @@ function norms.vector_norm(x, axis, options)
     operands.fail("vector_norm", "ord must be a number, such as 1, 2 or math.huge, not %s", core.show(ord))
   end
   ---@cast ord number
+  local gives_number = axis == nil and not options.keep and options.out == nil
+  if gives_number and not operands.is_float(x.dtype) then x = x:astype "f64" end
   local norm = x.ndim == 0 and norm_along(x:unsqueeze(1), { 1 }, ord):squeeze(1) or norm_along(x, axes, ord)
   norm = norm:astype(matrices.dtype(x))
   if options.keep or axis ~= nil and options.keep == nil then return norm end
   for k = #axes, 1, -1 do
     norm = norm:squeeze(axes[k])
   end
-  return (axis ~= nil or options.out ~= nil) and norm or norm:totable() --[[@as gpu.Array|number]]
+  return gives_number and norm:totable() or norm --[[@as gpu.Array|number]]
 end
 
 ---@param a gpu.Array
@@ -105,7 +107,9 @@ end
 ---@return gpu.Array|number
 function norms.matrix_norm(a, options)
   matrices.split("matrix_norm", a)
-  return matrices.per_matrix(matrix_norm(a, options.ord):astype(matrices.dtype(a)):squeeze(-1):squeeze(-1), options)
+  local dtype = matrices.value_dtype(a, options)
+  if dtype ~= matrices.dtype(a) then a = a:astype(dtype) end
+  return matrices.per_matrix(matrix_norm(a, options.ord):astype(dtype):squeeze(-1):squeeze(-1), options)
 end
 
 return norms

@@ -83,9 +83,10 @@ end
 ---@return gpu.Array|number
 function square.det(a, options)
   local pivots, sign, logarithms = factors_of_determinant("det", a)
+  local dtype = matrices.value_dtype(a, options)
   local is_safe = logarithms:abs():sum(-1, LAST):lt(SAFE_EXPONENT)
   local det = gpu.where(is_safe, pivots:prod(-1, LAST), sign * logarithms:sum(-1, LAST):exp())
-  return matrices.per_matrix(det:astype(matrices.dtype(a)), options)
+  return matrices.per_matrix(det:astype(dtype), options)
 end
 
 ---@param a gpu.Array
@@ -93,7 +94,7 @@ end
 ---@return gpu.Array|number sign, gpu.Array|number logarithm
 function square.slogdet(a, options)
   local _, sign, logarithms = factors_of_determinant("slogdet", a)
-  local dtype = matrices.dtype(a)
+  local dtype = matrices.value_dtype(a, options)
   local logarithm = logarithms:sum(-1, LAST):astype(dtype)
   return matrices.per_matrix(sign:astype(dtype), options), matrices.per_matrix(logarithm, options)
 end
