@@ -82,7 +82,9 @@ local function contracted(a, b, needed)
   local left, right = grouped(a, batch, rows, inner), grouped(b, batch, inner, columns)
   local product
   if inner == "" then
-    product = left * right
+    -- Integers are as wide as in the other products, since a later operand may sum these.
+    local wide = dtype:find "^[iu]" and dtype ~= "u64" and "i64" or dtype
+    product = common.as(left, wide) * common.as(right, wide)
   elseif rows == "" and columns == "" then
     product = contractions.vecdot(operands.is_complex(left) and left:conj() or left, right:transpose())
   else
@@ -157,6 +159,7 @@ local function einsum(options, subscripts, ...)
       core.show(subscripts)
     )
   end
+  if options and options[1] ~= nil then operands.array("einsum", options, "each operand") end
   subscripts = subscripts:gsub("%s", "")
   local inputs, wanted = subscripts:match "^(.-)%->(.*)$"
   local terms, all, widest, count = {}, "", 0, select(2, (inputs or subscripts):gsub(",", "")) + 1

@@ -41,14 +41,22 @@ local function integer_placement(name, placement)
   return { dtype = dtype, device = options.device }
 end
 
+---@param name string
+---@param dtype string
+---@param first integer
+---@param last integer
+local function check_range(name, dtype, first, last)
+  local range = gpu.iinfo(dtype)
+  if first < range.min or last > range.max and dtype ~= "u64" then
+    operands.fail(name, "%s cannot hold all of %d to %d: ask for a wider dtype", dtype, first, last)
+  end
+end
+
 function drawing.randint(first, last, shape, placement)
+  if shape == nil then operands.fail("randint", "the shape is missing: write gpu.randint(first, last, shape)") end
   first = operands.integer("randint", first, "the first value")
   last, placement = common.at_least("randint", last, "the last value", first), integer_placement("randint", placement)
-  local range = gpu.iinfo(placement.dtype)
-  if first < range.min or last > range.max and placement.dtype ~= "u64" then
-    operands.fail("randint", "%s cannot hold all of %d to %d: ask for a wider dtype", placement.dtype, first, last)
-  end
-  if shape == nil then operands.fail("randint", "the shape is missing: write gpu.randint(first, last, shape)") end
+  check_range("randint", placement.dtype, first, last)
   local out = gpu.empty(shape, placement)
   draw_integers:launch(
     gpu.cdiv(out.size, TILE),
@@ -62,13 +70,15 @@ end
 
 function drawing.randperm(count, placement)
   count, placement = common.at_least("randperm", count, "the count", 0), integer_placement("randperm", placement)
+  check_range("randperm", placement.dtype, 1, count)
   local keys = drawing.randint(math.mininteger, math.maxinteger, count, { device = placement.device })
   return gpu.empty(count, placement):copy(gpu.argsort(keys))
 end
 
-local function check_row(is_sound, suffices)
+local function check_row(is_sound, positive, needed)
   if not is_sound then error "multinomial: the weights must be finite and not negative" end
-  if not suffices then
+  if positive == 0 then error "multinomial: a row has no weight above 0" end
+  if positive < needed then
     error "multinomial: a row has too few weights above 0; without replace = true, each is drawn at most once"
   end
   return is_sound
@@ -81,6 +91,7 @@ function drawing.multinomial(weights, count, options)
   local length = shape[#shape] or 0
   count = common.at_least(name, count or 1, "the count", 1)
   local needed = options.replace and 1 or count
+  if length == 0 then operands.fail(name, "the shape %s has no weights to draw by", operands.show_shape(shape)) end
   if length < needed then
     operands.fail(
       name,
@@ -90,7 +101,7 @@ function drawing.multinomial(weights, count, options)
     )
   end
   weights = common.as(weights, "f64")
-  gpu.map(check_row, (weights:ge(0) & weights:lt(math.huge)):all(-1), weights:gt(0):sum(-1):ge(needed)):free()
+  gpu.map(check_row, (weights:ge(0) & weights:lt(math.huge)):all(-1), weights:gt(0):sum(-1), needed):free()
   if not options.replace then
     -- The greatest keys are a draw without replacement (Efraimidis and Spirakis, 2006).
     local waits = 2 ^ -60 - gpu.log1p(-gpu.rand(shape, placement))

@@ -38,6 +38,7 @@ end
 
 function shaping.stack(arrays, axis, options)
   axis, options = operands.axis_and_options(axis, options, "out")
+  if type(arrays) == "table" and next(arrays) == nil then operands.fail("stack", "the list is empty") end
   if type(arrays) ~= "table" or #arrays == 0 then
     error(("stack takes a list of arrays, as in gpu.stack({a, b}, axis), not %s"):format(core.show(arrays)))
   end
