@@ -279,6 +279,7 @@ describe("a table", function()
   it("is known by its name or by the option, and checks the others", function()
     assert.same(VALUES, contents(gpu.read(shell.write(path "A.TSV", CLEAN))))
     refuses("read", 'pass {format = "csv"}', shell.write(path "a.txt", (CLEAN:gsub(",", " "))))
+    refuses("read", 'pass {format = "csv"} too', path "a.txt", { separator = " " })
     assert.same(VALUES, contents(gpu.read(path "a.txt", { format = "csv", separator = " " })))
     for cause, options in pairs {
       ["format must be"] = { format = "xlsx" },

@@ -87,6 +87,14 @@ describe("a .npz archive", function()
     assert.equal(theirs:sub(their_entry + 12, their_entry + 27), bytes:sub(entry + 12, entry + 27))
   end)
 
+  it("gives only the arrays that are named, though others hold text", function()
+    local file = FIXTURES .. "names.npz"
+    refuses("read", "name the arrays that you need with {only = {...}}", file)
+    assert.same({ x = { "f32", { 2, 3 }, SIGNED } }, contents(gpu.read(file, { only = { "x" } })))
+    refuses("read", "it has no array 'y'", file, { only = { "x", "y" } })
+    refuses("read", "only must be a list", file, { only = "x" })
+  end)
+
   it("may be empty, or hold what an archiver adds", function()
     gpu.write(path "a.npz", {})
     assert.same({}, gpu.read(path "a.npz"))

@@ -61,6 +61,15 @@ describe("gpu.plot", function()
     assert.same({ "z", "a" }, texts(ordered, "start"))
   end)
 
+  it("takes a lone {x=, y=} for one series", function()
+    assert.same({ "lines M1200 720h0L0 0" }, (drawn(path "a.svg", { x = { 4, 0 }, y = { 0, 4 } })))
+    assert.same({ "points M0 720h0M1200 0h0" }, (drawn(path "a.svg", { y = { 0, 4 }, style = "points" })))
+    assert.equal(2, #drawn(path "a.svg", { x = { 4, 0 }, y = { 0, 4 } }, { x = { 1, 2 } }))
+    assert.equal(3, #drawn(path "a.svg", { x = { 4, 0 }, y = { 0, 4 }, z = { 1, 1 } }))
+    assert.equal(2, #drawn(path "a.svg", gpu.read(shell.write(path "a.csv", "x,y\n1,2\n"))))
+    assert.error_matches(function() gpu.plot(gpu.ones(2), gpu.ones(2)) end, "write gpu.plot(y, {x = x})", 1, true)
+  end)
+
   it("stands bars on zero, side by side, above their labels", function()
     local paths, svg = drawn(path "a.svg", { { 3, -1 }, { 1, 2 } }, { style = "bars", x = { "Oslo", "Bodø" } })
     assert.same(

@@ -40,6 +40,11 @@ function common.excerpt(text)
   return #text > 200 and shown .. "..." or shown
 end
 
+-- What a value is, for a message.
+---@param value any
+---@return string
+function common.kind(value) return core.is_array(value) and "an array" or "a " .. type(value) end
+
 -- Calls `work`, and says in which part of the file it failed.
 ---@param kind string
 ---@param name string
@@ -69,7 +74,7 @@ function common.check_options(options, allowed)
   if options == nil then return {} end
   local names = table.concat(common.sorted_keys(allowed), ", "):gsub(", (%w+)$", " and %1")
   local choice = names ~= "" and "the options are " .. names or "this format has none"
-  if type(options) ~= "table" then common.fail("options must be a table, not a %s: %s", type(options), choice) end
+  if type(options) ~= "table" then common.fail("options must be a table, not %s: %s", common.kind(options), choice) end
   for name in pairs(options) do
     if not allowed[name] then common.fail("unknown option '%s': %s", name, choice) end
   end

@@ -73,6 +73,10 @@ local function format_by_name(path)
 end
 
 ---@param path string
+---@return gpu.files.Format?
+local function format_by_extension(path) return EXTENSIONS[path:lower():match "%.(%w+)$"] end
+
+---@param path string
 ---@param options any
 ---@return any value
 ---@return table? metadata
@@ -82,8 +86,12 @@ local function read(path, options)
   local name = chosen or format_by_name(path)
   local named = name and require("gpu.files." .. name)
   local allowed = { device = true, dtype = true, format = true }
-  for option in pairs(named and named.read_options or {}) do
+  local expected = named or format_by_extension(path)
+  for option in pairs(expected and expected.read_options or {}) do
     allowed[option] = true
+  end
+  for option in pairs(not expected and type(options) == "table" and options or {}) do
+    if csv.read_options[option] then fail('%s is an option for tables: pass {format = "csv"} too', option) end
   end
   options = common.check_options(options, allowed)
   -- An empty array has the module check both options, and settle the device, before any work is done.
@@ -99,7 +107,7 @@ end
 ---@param value any
 ---@param options any
 local function write(path, value, options)
-  local format = EXTENSIONS[path:lower():match "%.(%w+)$"] or fail("its name must end in .csv, .tsv, %s", KNOWN)
+  local format = format_by_extension(path) or fail("its name must end in .csv, .tsv, %s", KNOWN)
   if is_metadata[options] then options = format.options.metadata and { metadata = options } or nil end
   options = common.check_options(options, format.options)
   local output <close> = codecs.create(path)
@@ -113,7 +121,7 @@ end
 local function naming_the_file(verb, work)
   return function(path, ...)
     if type(path) ~= "string" or path:find "\0" then
-      local given = type(path) == "string" and "a string with a zero byte" or "a " .. type(path)
+      local given = type(path) == "string" and "a string with a zero byte" or common.kind(path)
       error(("gpu.%s takes a file's name first, not %s"):format(verb, given))
     end
     local results = table.pack(pcall(work, path, ...))

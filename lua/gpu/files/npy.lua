@@ -50,17 +50,18 @@ local function parse_shape(header)
 end
 
 ---@param input gpu.files.Input
----@param others_may_follow boolean?
+---@param is_member boolean? of an archive; else other arrays may follow it
 ---@return gpu.files.Stored
-local function describe(input, others_may_follow)
+local function describe(input, is_member)
   local header, offset = read_header(input)
   if field(header, "descr", "(.)") == "[" then fail "it holds records: save each field as an array of its own" end
   local descr = field(header, "descr", "['\"]([^'\"]*)['\"]")
   local dtype = DTYPES[descr:match "^[<>|=]?(.*)"]
   if not dtype then
     fail(
-      "its dtype is '%s', and only booleans, integers, and floats of 16 to 64 bits or their complex numbers are read",
-      common.excerpt(descr)
+      "its dtype is '%s', and only booleans, integers, and floats of 16 to 64 bits or their complex numbers are read%s",
+      common.excerpt(descr),
+      is_member and ": name the arrays that you need with {only = {...}}" or ""
     )
   end
   local order = field(header, "fortran_order", "(%a+)")
@@ -68,9 +69,7 @@ local function describe(input, others_may_follow)
   local shape = parse_shape(header)
 
   local needed, present = common.byte_count(shape, dtype), #input - offset
-  if
-    needed > present or needed < present and not (others_may_follow and input:read(offset + needed, #MAGIC) == MAGIC)
-  then
+  if needed > present or needed < present and not (not is_member and input:read(offset + needed, #MAGIC) == MAGIC) then
     local problem = needed > present and "it is truncated" or "it is longer than its header says"
     fail("%s: %s %.99s takes %.0f bytes, and it has %d", problem, dtype, common.shape_text(shape), needed, present)
   end
@@ -85,7 +84,7 @@ end
 ---@param device string
 ---@param wanted string?
 ---@return any
-local function read(input, device, wanted) return elements.load(input, describe(input, true), device, wanted) end
+local function read(input, device, wanted) return elements.load(input, describe(input), device, wanted) end
 
 ---@param array gpu.Array
 ---@return string bytes all that goes before the elements

@@ -62,16 +62,33 @@ local function check_directory(members, file_bytes)
   return names
 end
 
+-- Applies the option `only`.
+---@param names (string|false)[]
+---@param only any
+local function keep_only(names, only)
+  local chosen = {}
+  for key, name in pairs(type(only) == "table" and only or { false }) do
+    if math.type(key) ~= "integer" or type(name) ~= "string" then fail "only must be a list of arrays' names" end
+    chosen[name] = true
+  end
+  for i, name in ipairs(names) do
+    names[i], chosen[name] = chosen[name] and name or false, nil
+  end
+  if next(chosen) then fail("it has no array '%s'", excerpt(common.sorted_keys(chosen)[1])) end
+end
+
 ---@param input gpu.files.Input
 ---@param device string
 ---@param wanted string?
+---@param options table
 ---@return table<string, any>
-local function read(input, device, wanted)
+local function read(input, device, wanted, options)
   local archive <close>, members = codecs.open_archive(input, MAX_MEMBERS)
   local names, headers, arrays = check_directory(members, #input), {}, {}
+  if options.only ~= nil then keep_only(names, options.only) end
   for i, name in ipairs(names) do
     codecs.select_member(archive, i)
-    headers[i] = name and common.within("array", name, npy.describe, archive)
+    headers[i] = name and common.within("array", name, npy.describe, archive, true)
   end
   for i, name in ipairs(names) do
     if name then
@@ -136,4 +153,4 @@ local function write(output, arrays, options)
 end
 
 ---@type gpu.files.Format
-return { options = { compress = true }, read = read, write = write }
+return { read_options = { only = true }, options = { compress = true }, read = read, write = write }

@@ -129,7 +129,7 @@ end
 ---@param what string
 ---@return string json
 local function quote(text, what)
-  if type(text) ~= "string" then fail("%s must be a string, not a %s", what, type(text)) end
+  if type(text) ~= "string" then fail("%s must be a string, not %s", what, common.kind(text)) end
   if not utf8.len(text) or text:find "\0" then fail("%s must be UTF-8 text, and %q is not", what, text) end
   local escaped = text:gsub('["\\]', "\\%0"):gsub("[\1-\31]", function(c) return ("\\u%04x"):format(c:byte()) end)
   return '"' .. escaped .. '"'
@@ -138,7 +138,7 @@ end
 ---@param metadata any
 ---@return string json
 local function encode_metadata(metadata)
-  if type(metadata) ~= "table" then fail("metadata must be a table of strings, not a %s", type(metadata)) end
+  if type(metadata) ~= "table" then fail("metadata must be a table of strings, not %s", common.kind(metadata)) end
   local members = {}
   for key, value in pairs(metadata) do
     members[#members + 1] = quote(key, "a key of metadata") .. ":" .. quote(value, "metadata." .. key)

@@ -81,7 +81,7 @@ local function check_column(column, rows)
     if column.ndim ~= 1 then fail("it must have one axis, not %s", common.shape_text(column.shape)) end
     if column.dtype:find "^c" then fail "a cell cannot hold a complex number: write its two parts as columns" end
   elseif not is_list(column) then
-    fail("it must be an array or a list, not a %s", type(column))
+    fail("it must be an array or a list, not %s", common.kind(column))
   end
   if rows and #column ~= rows then fail("it has %d rows, and the first has %d", #column, rows) end
   return #column
@@ -102,7 +102,7 @@ end
 local function spell_value(value, decimal)
   if type(value) == "boolean" then return value and "1" or "0" end
   if math.type(value) == "integer" then return ("%d"):format(value) end
-  if type(value) ~= "number" then fail("a cell must be a string, a number or a boolean, not a %s", type(value)) end
+  if type(value) ~= "number" then fail("a cell must be a string, a number or a boolean, not %s", common.kind(value)) end
   local array <close> = gpu.array({ value }, { dtype = "f64", device = "cpu" })
   return spell_array(array, decimal)[1]
 end

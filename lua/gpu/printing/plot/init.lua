@@ -1,6 +1,7 @@
 -- gpu.plot: lines, points and bars with axes, in the terminal or as an .svg file.
 local codecs = require "gpu.codecs"
 local common = require "gpu.files.common"
+local core = require "gpu.core"
 local figure = require "gpu.printing.plot.figure"
 local gpu = require "gpu"
 local series = require "gpu.printing.plot.series"
@@ -20,10 +21,15 @@ end
 ---@param y any
 ---@param options any
 local function draw(y, options)
+  if core.is_array(options) or type(options) == "table" and options[1] ~= nil then
+    common.fail "the values come first, and x is an option: write gpu.plot(y, {x = x})"
+  end
   options = common.check_options(options, OPTIONS)
   for _, name in ipairs { "title", "xlabel", "ylabel", "file" } do
     local text = options[name]
-    if text ~= nil and type(text) ~= "string" then common.fail("%s must be a string, not a %s", name, type(text)) end
+    if text ~= nil and type(text) ~= "string" then
+      common.fail("%s must be a string, not %s", name, common.kind(text))
+    end
   end
   local plot = figure.new(series.list(y, options))
   plot.title, plot.xlabel, plot.ylabel = options.title, options.xlabel, options.ylabel

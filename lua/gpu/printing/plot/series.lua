@@ -27,9 +27,13 @@ local function check_values(values, what)
     if values.dtype:find "^c" then fail("%s is complex: plot its abs, or one of its parts", what) end
     return
   end
-  if type(values) ~= "table" then fail("%s must be an array or a list of numbers, not a %s", what, type(values)) end
+  if type(values) ~= "table" then
+    fail("%s must be an array or a list of numbers, not %s", what, common.kind(values))
+  end
   for i = 1, #values do
-    if type(values[i]) ~= "number" then fail("%s must hold numbers, but entry %d is a %s", what, i, type(values[i])) end
+    if type(values[i]) ~= "number" then
+      fail("%s must hold numbers, but entry %d is %s", what, i, common.kind(values[i]))
+    end
   end
 end
 
@@ -41,7 +45,9 @@ local function one_series(given, name, options)
   local own = type(given) == "table" and given.y ~= nil and common.check_options(given, SERIES_KEYS) or { y = given }
   local one =
     { y = own.y, x = own.x or options.x, style = own.style or options.style or "lines", name = own.name or name }
-  if one.name ~= nil and type(one.name) ~= "string" then fail("a name must be a string, not a %s", type(one.name)) end
+  if one.name ~= nil and type(one.name) ~= "string" then
+    fail("a name must be a string, not %s", common.kind(one.name))
+  end
   if not STYLES[one.style] then fail('style must be "lines", "points" or "bars", not \'%s\'', one.style) end
   local what = one.name and ("series '%s'"):format(common.excerpt(one.name)) or "y"
   check_values(one.y, what)
@@ -53,6 +59,21 @@ local function one_series(given, name, options)
     one.x, one.labels = nil, one.x
   end
   return one
+end
+
+-- Whether a table is one series, and not several of which one is called y. Columns that were read are always several,
+-- and so are an x and a y that have a common x.
+---@param given table
+---@param options table
+---@return boolean
+local function is_one_series(given, options)
+  if type(given[1]) == "number" then return true end
+  if given.y == nil or getmetatable(given) or type(given.y) == "table" and given.y.y then return false end
+  if type(given.style) == "string" or type(given.name) == "string" then return true end
+  for key in pairs(given) do
+    if key ~= "x" and key ~= "y" then return false end
+  end
+  return given.x ~= nil and options.x == nil
 end
 
 ---@param y any
@@ -69,7 +90,7 @@ function series.list(y, options)
     for column = 1, y.shape[2] do
       add(y:transpose()[column])
     end
-  elseif type(y) ~= "table" or type(y[1]) == "number" then
+  elseif type(y) ~= "table" or is_one_series(y, options) then
     add(y)
   else
     -- A table from gpu.read gives its names in order.
