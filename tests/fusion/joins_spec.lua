@@ -228,13 +228,20 @@ support.each_device("gpu.fuse", function(device)
     end, 1e-4)
   end)
 
+  it("leaves the padding out of a million elements in rows of whole vectors", function()
+    local rows, width = 2700, 392
+    local x = (gpu.arange(width) + gpu.arange(rows):unsqueeze(2) % 5):astype "f32"
+    local got = in_launches(1, function() return (x - x:min(2) + 1):sum(2) end)
+    expect(got, function() return width * (width + 1) / 2 end)
+  end)
+
   it("updates parameters in place, several in a launch on a GPU", function()
     local parameters, moments, before = {}, {}, {}
-    for i = 1, 12 do
+    for i = 1, 20 do
       parameters[i], moments[i] = small({ i, 7 }, "f32"), gpu.ones { i, 7 }
       before[i] = parameters[i]:totable()
     end
-    in_launches(device == "cpu" and 12 or 2, function()
+    in_launches(device == "cpu" and 20 or 2, function()
       for i, p in ipairs(parameters) do
         moments[i]:copy(moments[i] * 2 + p)
         p:copy(p - moments[i] * i)

@@ -6,7 +6,7 @@ local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
 local remembering = require "gpu.fusion.remembering"
 
-local MOST_MEMBERS, MOST_ARRAYS, MOST_NUMBERS, MOST_PARAMETERS = 8, 64, 200, 480
+local MOST_MEMBERS, MOST_ARRAYS, MOST_NUMBERS, MOST_PARAMETERS = 16, 64, 200, 480
 local MOST_KERNELS = 256
 
 local kernels = remembering(MOST_KERNELS)

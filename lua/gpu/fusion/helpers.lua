@@ -19,10 +19,13 @@ function helpers.positions(index, side, shape) return (index - 1) * side + gpu.a
 ---@param side integer
 ---@param shape integer[]
 ---@param last integer
+---@param run integer? a power of two that divides `side` and `last`, so that as many neighbours can share a test
 ---@return Tile
-function helpers.up_to(index, side, shape, last)
+function helpers.up_to(index, side, shape, last, run)
   local count = math.max(math.min(last - (index - 1) * side, side), 0)
-  return gpu.arange(side, "i32"):reshape(shape):le(gpu.astype(count, "i32"))
+  local positions = gpu.arange(1, side, run or 1, "i32")
+  if run then positions = positions:reshape({ side // run, 1 }):broadcast { side // run, run } end
+  return positions:reshape(shape):le(gpu.astype(count, "i32"))
 end
 
 ---@param name string

@@ -203,7 +203,7 @@ function LAUNCHERS.group(group, plan)
   else
     local chosen = tiles.choose(group, loads, finishing.accesses(group, loads))
     if chosen.repeats and work >= LEAST_REPACKED then repack(group, plan, loads, chosen, work) end
-    local program = write_source(group, chosen)
+    local program = write_source(group, chosen, loads)
     local kernel, grid, packed = kernel_of(program.f), program.grid, program.bindings:packed()
     launch.run = function(arrays) kernel:launch(grid, bind(arrays, packed)) end
     launch.program = is_small and chosen.warps == tiles.USUAL_WARPS and program or nil

@@ -100,9 +100,9 @@ function Source:start(stretch)
   return ("%s * %d"):format(self:narrow(start // ALIGNMENT, "start" .. stretch, NARROW // ALIGNMENT), ALIGNMENT)
 end
 
-function Source:along(axis, helper, last)
+function Source:along(axis, helper, last, run)
   local scope, key = self.tiles.looped[axis] and self.loop or self.body, helper .. axis .. (last or "")
-  local arguments = { self:index(axis), self.tiles.sides[axis], self:shape { [axis] = true }, last }
+  local arguments = { self:index(axis), self.tiles.sides[axis], self:shape { [axis] = true }, last, run }
   return scope.names[key] or define(scope, key, ("helpers.%s(%s)"):format(helper, concat(arguments, ", ")))
 end
 
@@ -110,10 +110,11 @@ end
 ---@param axes table<integer, boolean>
 ---@return string
 function Source:inside(axes)
-  local tests = {}
-  for _, axis in ipairs(self.tiles.order) do
+  local tests, order = {}, self.tiles.order
+  for _, axis in ipairs(order) do
     if axes[axis] and axis ~= self.group.part_axis then
-      tests[#tests + 1] = self:along(axis, "up_to", self:extent(axis))
+      local run = axis == order[#order] and self.tiles.run or nil
+      tests[#tests + 1] = self:along(axis, "up_to", self:extent(axis), run)
     end
   end
   return #tests > 0 and "(" .. concat(tests, " & ") .. ")" or "true"
@@ -454,6 +455,19 @@ function Source:write_grid()
   return lines, grid
 end
 
+-- A load that came after a reduction would start its wait for memory only then. Those that repeat are in the cache.
+---@param loads fusion.Value[]
+function Source:load_early(loads)
+  if self.group.device == "cpu" or #self.group.reductions == 0 or next(self.tiles.looped) then return end
+  for _, load in ipairs(loads) do
+    local repeats = false
+    for _, axis in ipairs(self.group.axes) do
+      repeats = repeats or not load.access.strides[axis]
+    end
+    if not repeats and self.group:is_plain(load.access) then self:value(load) end
+  end
+end
+
 ---@class fusion.Program
 ---@field f function
 ---@field bindings fusion.Bindings
@@ -461,14 +475,16 @@ end
 
 ---@param group fusion.Group
 ---@param chosen fusion.Tiles
+---@param loads fusion.Value[]
 ---@return fusion.Program
-return function(group, chosen)
+return function(group, chosen, loads)
   local self = setmetatable({ group = group, tiles = chosen, places = {}, bound = {}, facts = {} }, Source)
   self.bindings, self.body = Bindings.new(), { table = "v", lines = {}, names = {} }
   for k, axis in ipairs(chosen.order) do
     self.places[axis] = k
   end
   local head, grid = self:write_grid()
+  self:load_early(loads)
   local in_loop, after, passes = {}, {}, 0
   for _, store in ipairs(group.stores) do
     local facts, is_looped = self:facts_of(store.value), false

@@ -2,6 +2,7 @@
 --
 -- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
 -- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
+local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
@@ -35,10 +36,10 @@ local ON_CPU = {
 
 local WHOLE_IN_LOOP = 1024
 local MOST_STEPS, MOST_PARTS = 512, 2048 -- more steps would let a long sum drift
-local LANES, THREADS, MOST_WARPS = 32, 128, 16
+local LANES, THREADS, MOST_WARPS, VECTOR = 32, 128, 16, 8
 local LONG_LOOP = 16384 -- the elements from which a block that loops gets more threads
-local LIGHT, HEAVY = 24, 128 -- simple operations for each element
-local MUCH_WORK = 1 << 20
+local LIGHT, MODERATE, HEAVY = 24, 32, 128 -- simple operations for each element
+local LITTLE_WORK, MUCH_WORK = 1 << 16, 1 << 20
 local SHORT, MOST_DOUBLINGS = 4, 24
 
 ---@param device string
@@ -90,7 +91,7 @@ function tiles.parts(x, reduced, length)
     blocks < limits.blocks * units // 2 and limits.blocks * units // blocks or 1,
     work // (MOST_STEPS * limits.area)
   )
-  local parts = min(wanted, work // limits.least_part, MOST_PARTS)
+  local parts = min(wanted, cdiv(work, limits.least_part), MOST_PARTS)
   return parts > 3 and work >= 2 * limits.least_work and parts or 1
 end
 
@@ -169,6 +170,7 @@ end
 ---@field looped table<integer, boolean>
 ---@field warps integer?
 ---@field work integer the points of the group
+---@field run integer? so many neighbours along the innermost axis are all inside the group, or all outside
 ---@field fits boolean? sides are cut to fit
 ---@field repeats boolean? each element that is loaded is used many times
 
@@ -228,6 +230,13 @@ local function work_each(group, loads)
   return work
 end
 
+local function are_narrow(loads)
+  for _, load in ipairs(loads) do
+    if core.element_bytes[load.buffer.dtype] > 2 then return false end
+  end
+  return true
+end
+
 -- Whether a loop should step along the axes that it can. That reads operands again, but from the cache, whereas a large
 -- tile with much arithmetic leaves a multiprocessor one block, and nothing to do while that waits for memory.
 local function wants_loop(group, limits, run, work)
@@ -238,7 +247,8 @@ end
 -- The threads of a GPU's block, and the elements for each. More elements hide the wait for memory and share the cost of
 -- addresses and shuffles, but with much arithmetic they only use up registers, and take long to compile.
 ---@return integer threads, integer each
-local function block_for(group, chosen, held, run, work)
+local function block_for(group, chosen, held, run, loads)
+  local work = work_each(group, loads)
   if group.has_windows and #group.axes > 2 then return 2 * THREADS, 16 end
   if group.has_windows then return THREADS, 8 end
   local each, looped =
@@ -246,11 +256,15 @@ local function block_for(group, chosen, held, run, work)
   for axis in pairs(chosen.looped) do
     looped = looped * group.extents[axis]
   end
+  -- A few blocks take as long as one of their threads does.
+  if group.part_axis and chosen.work <= LITTLE_WORK then return 4 * THREADS, 2 end
   if next(chosen.looped) then
     return THREADS * (looped >= LONG_LOOP and 4 or looped >= LONG_LOOP // 4 and 2 or 1), each
   end
   -- The fewer threads share a row, the fewer shuffles it takes; but a few rows need all the threads that they can get.
-  if held >= 256 and run == 1 and work <= LIGHT and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
+  if held >= 256 and run == 1 and work <= MODERATE and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
+  -- Sixteen narrow elements are two accesses, which is too few to pay for an address on many axes.
+  if held == 1 and each == 16 and #group.axes > 2 and chosen.work >= MUCH_WORK and are_narrow(loads) then each = 32 end
   return THREADS, #group.reductions > 0 and chosen.work < MUCH_WORK and min(each, 8) or each
 end
 
@@ -268,15 +282,15 @@ local function widest_side(extent, most)
 end
 
 -- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
-local function for_streaming(group, chosen, limits, work)
+local function for_streaming(group, chosen, limits, loads)
   local order, sides = chosen.order, chosen.sides
   local innermost, on_gpu = order[#order], limits == ON_GPU
   local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
-  if wants_loop(group, limits, run, work) then
+  if wants_loop(group, limits, run, work_each(group, loads)) then
     chosen.looped = set_of(loop_for(group.extents, reducings_of(group)) or {})
   end
   local held = hold_whole(group, chosen)
-  local threads, each = block_for(group, chosen, held, run, work)
+  local threads, each = block_for(group, chosen, held, run, loads)
   local left = max((on_gpu and each * threads or limits.area) // held, min(run, limits.whole // held), 1)
   -- The innermost goes first, then those of the loop. On a GPU the last takes all that is left, which saves variants.
   local waiting = { not sides[innermost] and innermost or nil }
@@ -294,7 +308,7 @@ local function for_streaming(group, chosen, limits, work)
     elseif k == #waiting or chosen.looped[axis] then
       sides[axis] = side_for(group, chosen, axis, left)
     else
-      local is_fitted = on_gpu and #group.reductions == 0 and not group.has_windows
+      local is_fitted = on_gpu and #group.reductions == 0
       sides[axis] =
         side_for(group, chosen, axis, min(left, is_fitted and widest_side(extent, limits.widest) or limits.widest))
     end
@@ -375,10 +389,14 @@ function tiles.choose(group, loads, read, written)
   local is_repeating = not group.part_axis and work >= 8 * max(loaded, stored, limits.least_work)
   local looped = is_repeating and loop_for(group.extents, reducings_of(group))
   local each = looped and for_repeating(group, chosen, limits, looped, units)
-    or for_streaming(group, chosen, limits, work_each(group, loads))
+    or for_streaming(group, chosen, limits, loads)
   local area = 1
   for _, side in pairs(chosen.sides) do
     area = area * power_covering(side)
+  end
+  local innermost = chosen.order[#chosen.order]
+  if limits == ON_GPU and work >= MUCH_WORK and (group.extents[innermost] | chosen.sides[innermost]) % VECTOR == 0 then
+    chosen.run = VECTOR
   end
   chosen.warps = max(min(area // (each * LANES), MOST_WARPS), 1)
   return chosen
