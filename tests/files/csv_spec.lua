@@ -142,6 +142,7 @@ describe("a table", function()
       "net sales\n1 234\n12 345.5\n",
       "phone\n22 33 44\n55 66 77\n",
       "date of birth\n31 Jan 2024\n1 Feb 2024\n",
+      "home score\n1 2\nnone\n",
       "the mission\nApollo 11\nApollo 12\n",
     } do
       local name, first, second = text:match "(.*)\n(.*)\n(.*)\n"

@@ -66,13 +66,15 @@ end
 ---@param names (string|false)[]
 ---@param only any
 local function keep_only(names, only)
-  local chosen = {}
-  for key, name in pairs(type(only) == "table" and only or { false }) do
-    if math.type(key) ~= "integer" or type(name) ~= "string" then fail "only must be a list of arrays' names" end
+  local chosen, problem = {}, "only must be a list of arrays' names"
+  for key, name in pairs(type(only) == "table" and only or fail(problem)) do
+    if math.type(key) ~= "integer" or type(name) ~= "string" then fail(problem) end
     chosen[name] = true
   end
   for i, name in ipairs(names) do
-    names[i], chosen[name] = chosen[name] and name or false, nil
+    if name then
+      names[i], chosen[name] = chosen[name] and name or false, nil
+    end
   end
   if next(chosen) then fail("it has no array '%s'", excerpt(common.sorted_keys(chosen)[1])) end
 end

@@ -56,6 +56,9 @@ local function check_mask(a, mask)
   local shape, own = a.shape, operands.show_shape(mask.shape)
   if own ~= operands.show_shape { table.unpack(shape, 1, math.min(mask.ndim, #shape)) } then
     local advice = "it must have the array's shape, or that of its first axes"
+    if mask.ndim > 1 and mask.size == mask.shape[1] and #mask == shape[1] then
+      advice = advice .. "; to pick rows, write a[mask:reshape(-1)], or reduce with {keep = false}"
+    end
     operands.fail("a[mask]", "the mask has the shape %s and the array %s: %s", own, operands.show_shape(shape), advice)
   end
   if a.device ~= mask.device then

@@ -56,13 +56,14 @@ local function usual_width(rows, least)
 end
 
 -- Text holds spaces too, and so does 1 234. So they count as separators only between numbers, after a label at most,
--- and in rows as wide as the first that is no comment.
+-- and if half of the rows are such, and as wide as the first. Comments do not count.
 ---@param rows gpu.files.Row[]
 ---@return integer
 local function count_spaced_numbers(rows)
-  local count, width, are_thousands = 0, nil, true
+  local count, others, width, are_thousands = 0, 0, nil, true
   for _, row in ipairs(rows) do
-    width = width or not row[1]:find "^#" and #row or nil
+    local is_remark = row[1]:find "^#"
+    width = width or not is_remark and #row or nil
     local line, numbers, texts = table.concat(row, " "), 0, 0
     for column, text in ipairs(row) do
       if cells.is_number(text) then
@@ -73,9 +74,11 @@ local function count_spaced_numbers(rows)
     end
     if #row == width and numbers > 1 and texts == 0 and not line:find "[,;|\t]" then
       count, are_thousands = count + 1, are_thousands and cells.is_number((line:gsub(" ", "'")))
+    elseif not is_remark then
+      others = others + 1
     end
   end
-  return are_thousands and 0 or count
+  return (are_thousands or count < others) and 0 or count
 end
 
 -- Whether each comma is the decimal mark of a number that has its line to itself.
