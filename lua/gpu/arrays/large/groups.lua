@@ -179,11 +179,12 @@ function groups.path(lists, k, vector, along)
 end
 
 -- In a kernel: the digits of tile `index` of a group, each of the shape {side / vector, 1}, but the first, which has
--- {side / vector, vector}; and which of them are inside the group. Those outside repeat the last that is inside.
+-- {side / vector, vector}, and is the sum of the fields `start` and `within`; and which of them are inside the group.
+-- Those outside repeat the last that is inside.
 ---@param group gpu.Group
 ---@param index integer
 ---@param side integer
----@return Tile[] digits, Tile inside
+---@return table digits, Tile inside
 function groups.digits(group, index, side)
   local vectors, last = side // group.vector, gpu.astype(group.size // group.vector - 1, "u32")
   local position = gpu.astype((index - 1) * vectors, "u32") + gpu.arange(0, vectors - 1, 1, "u32"):unsqueeze(2)
@@ -194,7 +195,9 @@ function groups.digits(group, index, side)
     digits[place], left = left - quotient * gpu.astype(divisor.by, "u32"), quotient
   end
   digits[#digits + 1] = left
-  digits[1] = digits[1] * gpu.astype(group.vector, "u32") + gpu.arange(0, group.vector - 1, 1, "u32"):unsqueeze(1)
+  digits.start = digits[1] * gpu.astype(group.vector, "u32")
+  digits.within = gpu.arange(0, group.vector - 1, 1, "u32"):unsqueeze(1)
+  digits[1] = digits.start + digits.within
   return digits, position:le(last)
 end
 
@@ -210,19 +213,22 @@ end
 -- In a kernel: the offsets in an operand's span, for the digits of two groups. The group `last` gets the last two of
 -- the tile's four axes. Where the operand does not move, the tile has a side of 1.
 ---@param path gpu.Path
----@param digits Tile[][] by group
+---@param digits table[] by group
 ---@param last integer
 ---@return Tile offsets from 0, as u32
 function groups.offsets(path, digits, last)
   local unit, offsets = gpu.astype(op.constant(path.unit, "the unit"), "u32"), {}
   for group, strides in ipairs(path.strides) do
     local offset = gpu.full({ 1, 1 }, gpu.astype(group == 1 and path.origin or 0, "u32"), "u32")
+    local own = digits[group]
     for place = #strides, 1, -1 do
-      local stride = strides[place]
-      if stride and stride ~= true then offset = offset + digits[group][place] * gpu.astype(stride, "u32") end
+      local stride, digit = strides[place], place == 1 and own.start or own[place]
+      if stride and stride ~= true then offset = offset + digit * gpu.astype(stride, "u32") end
     end
+    -- What differs within a vector comes last, so that the rest is worked out once for each.
+    if strides[1] and strides[1] ~= true then offset = offset + own.within * gpu.astype(strides[1], "u32") end
     offset = offset * unit
-    offsets[group] = groups.laid(strides[1] == true and offset + digits[group][1] or offset, group == last and 2 or 1)
+    offsets[group] = groups.laid(strides[1] == true and offset + own[1] or offset, group == last and 2 or 1)
   end
   return offsets[1] + offsets[2]
 end

@@ -97,13 +97,14 @@ end
 ---@param area integer
 ---@param bytes integer
 ---@param transposing boolean
+---@param least_rows integer
 ---@return integer[]
-local function choose_sides(height, width, area, bytes, transposing)
+local function choose_sides(height, width, area, bytes, transposing, least_rows)
   local best, best_score = {}, 0
-  for _, columns in ipairs { 64, 128, 32, 256, 16 } do
+  for _, columns in ipairs { 64, 128, 32, 256, 16, 512, 1024 } do
     local score = efficiency(width, columns, bytes)
       * efficiency(height, area // columns, transposing and bytes or groups.SECTOR)
-    if score > 1.1 * best_score then
+    if score > 1.1 * best_score and area // columns >= least_rows then
       best, best_score = { area // columns, columns }, score
     end
   end
@@ -187,7 +188,7 @@ function tiling.plan(axes, bytes, count, total)
     plan.paths[k], path.dense, path.transposed = path, allows_dense and is_dense(axes, k), side == ROWS
   end
   local height, width = plan.groups[ROWS].size, plan.groups[COLUMNS].size
-  if #rows > 0 then plan.sides = choose_sides(height, width, area, widest, transposing) end
+  if #rows > 0 then plan.sides = choose_sides(height, width, area, widest, transposing, math.max(widths[ROWS], 2)) end
   -- With the shorter axis fastest, all of a tile's neighbours run while the sectors that they share are cached.
   local down, across = gpu.cdiv(height, plan.sides[ROWS]), gpu.cdiv(width, plan.sides[COLUMNS])
   plan.rows_first = #rows > 0 and down < across and 1 or 0
