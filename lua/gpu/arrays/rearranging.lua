@@ -10,7 +10,53 @@ local operands = require "gpu.arrays.operands"
 
 local rearranging = {}
 
-local AREA = 2048
+local AREA, THREADS = 2048, 128
+local MOST_JOINED = 3 -- pieces in one launch: each doubles the variants
+
+-- Tiles lie on the vectors of `out`, wherever the pieces start: a piece that is out of step is read by elements, which
+-- the cache serves far better than it would such writes. The grid starts after `skipped` tiles.
+local join = gpu.kernel(function(out, pieces, done, skipped, vector)
+  local i, side = skipped + gpu.bid(1), 2 * THREADS * gpu.constant(vector)
+  for _, x in ipairs(pieces) do
+    local before = (i - 1) * side - done
+    if before >= 0 and before + side <= #x then
+      if done % vector == 0 then
+        out:store(i, x:load_at(before // vector * vector + 1, side, { pad = 0 }))
+      else
+        out:store(i, x:load_at(before + 1, side, { pad = 0 }))
+      end
+    elseif before + side > 0 and before < #x then
+      local own = out:slice(1, done + 1, done + #x)
+      own:store_at(before + 1, x:load_at(before + 1, side, { pad = 0 }), { outside = "drop" })
+    end
+    done = done + #x
+  end
+end, { name = "cat" })
+
+-- For pieces that each fill one stretch of the result. False if they do not, or if one is no line in memory.
+---@param result gpu.Array
+---@param arrays gpu.Array[]
+---@param axis integer
+---@return boolean
+local function join_stretches(result, arrays, axis)
+  local pieces, vector = {}, groups.VECTOR // core.element_bytes[result.dtype]
+  if result.strides[axis] * result.shape[axis] ~= result.size then return false end
+  for k, x in ipairs { result, table.unpack(arrays) } do
+    local is_line, line = pcall(gpu.reshape, x, x.size)
+    if not is_line or x.dtype ~= result.dtype or x.device ~= result.device then return false end
+    pieces[k] = line
+  end
+  local done, side = 0, 2 * THREADS * vector
+  for first = 2, #pieces, MOST_JOINED do
+    local some, length = { table.unpack(pieces, first, math.min(first + MOST_JOINED - 1, #pieces)) }, 0
+    for _, piece in ipairs(some) do
+      length = length + #piece
+    end
+    join:launch(gpu.cdiv(done + length, side) - done // side, pieces[1], some, done, done // side, vector)
+    done = done + length
+  end
+  return true
+end
 
 ---@param arrays gpu.Array[]
 ---@param axis integer?
@@ -36,6 +82,9 @@ function rearranging.cat(arrays, axis, options)
   end
   shape[axis] = length
   local result, done = operands.result("cat", options.out, shape, dtype, table.unpack(arrays)), 0
+  if groups.pays(result.size, result) and join_stretches(result, arrays, axis) then
+    return operands.deliver(result, options.out)
+  end
   for _, x in ipairs(arrays) do
     local part = result:slice(axis, done + 1, done + x.shape[axis])
     if x.dtype == dtype and groups.pays(result.size, x) then
