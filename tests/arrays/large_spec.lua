@@ -90,7 +90,7 @@ local function lines_of(x, named)
 end
 
 local function check_reductions(x, axes)
-  local named, want = {}, { sum = {}, mean = {}, min = {}, argmax = {} }
+  local named, want = {}, { sum = {}, mean = {}, min = {}, argmax = {}, var = {}, std = {} }
   for axis = 1, x.ndim do
     named[axis] = axes == nil
   end
@@ -104,11 +104,21 @@ local function check_reductions(x, axes)
       if line[best] == line[best] and (value > line[best] or value ~= value) then best = j end
     end
     want.sum[i], want.mean[i], want.min[i], want.argmax[i] = sum, sum / #line, least, best
+    local squares = 0
+    for _, value in ipairs(line) do
+      squares = squares + (value - sum / #line) ^ 2
+    end
+    want.var[i], want.std[i] = squares / #line, math.sqrt(squares / #line)
   end
   if axes and #axes > 1 then want.argmax = nil end
   for name, values in pairs(want) do
     local what = ("%s over {%s} of %s"):format(name, table.concat(axes or {}, ", "), describe_view(x))
-    same(values, x[name](x, name == "argmax" and axes and axes[1] or axes), 1e-6, what)
+    same(
+      values,
+      x[name](x, name == "argmax" and axes and axes[1] or axes),
+      (name == "var" or name == "std") and 1e-5 or 1e-6,
+      what
+    )
   end
 end
 
@@ -227,6 +237,20 @@ support.each_device("the kernels for large arrays", function()
       local x = plain.small({ 37, 3, rows }, "bf16"):permute { 3, 2, 1 }
       same(flat(x), x:clone())
     end
+  end)
+
+  it("transpose four long rows", function()
+    local x = plain.small({ 1500, 4 }, "f32"):transpose()
+    same(flat(x), x:clone())
+  end)
+
+  it("join pieces that start anywhere in a vector", function()
+    local pieces, want = {}, {}
+    for k, length in ipairs { 4104, 5001, 0, 3, 9000, 2 } do
+      pieces[k] = k == 5 and plain.small({ length }, "f16"):flip(1) or plain.small({ length }, "f16")
+      table.move(flat(pieces[k]), 1, length, #want + 1, want)
+    end
+    same(want, gpu.cat(pieces))
   end)
 
   it("scan short lines", function()

@@ -177,4 +177,15 @@ function lines.combine(how, first, second)
   return combined
 end
 
+-- In a kernel: result k of a reduction. Only the last stage of one that averages has a divisor.
+---@param how gpu.Reduction
+---@param totals Tile[]
+---@param k integer
+---@param divisor integer?
+---@return Tile
+function lines.finished(how, totals, k, divisor)
+  if divisor and how.of_moments then return how:of_moments(table.unpack(totals)) end
+  return divisor and totals[k] / divisor or totals[k]
+end
+
 return lines

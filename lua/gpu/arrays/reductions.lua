@@ -14,7 +14,7 @@ local BLOCKS, LEAST_STEPS, MOST_STEPS = 4096, 4, 64 -- a block takes more tiles 
 
 -- `lift` makes what is combined from the elements' positions along the axis and the loaded tiles.
 local reduce = gpu.kernel(function(outs, xs, how, shape, steps, lift, divisor)
-  local as_given = lift and how.lifts_as_given
+  local given, as_given = how, lift and how.lifts_as_given
   how = lines.typed(how)
   local i, part, j = gpu.bid(1), gpu.bid(2), gpu.bid(3)
   local totals = {}
@@ -33,7 +33,7 @@ local reduce = gpu.kernel(function(outs, xs, how, shape, steps, lift, divisor)
   end
   totals = { gpu.reduce(totals, 2, how.combine, how.identities) }
   for k, out in pairs(outs) do
-    out:store({ i, part, j }, (divisor and totals[k] / divisor or totals[k]):astype(out.dtype))
+    out:store({ i, part, j }, lines.finished(given, totals, k, divisor):astype(out.dtype))
   end
 end, { name = "reduce" })
 
@@ -111,6 +111,7 @@ end
 ---@field beats (fun(a: Tile, b: Tile): Tile)? with `choose`, of argmin and argmax: whether a later a displaces b
 ---@field choose function? the reduction that finds the best value
 ---@field averages boolean?
+---@field of_moments function? gives the result from the two sums that large/reductions.lua calls moments
 ---@field needs_elements boolean?
 
 -- Into row-major arrays, by their place among what is combined.
@@ -272,6 +273,30 @@ local function mean_of_integers(x)
   if core.element_bytes[x.dtype] < 8 and x.size < 1 << 31 then return reductions.sum(x) / x.size end
   local high, low = reductions.run("mean", { x }, nil, {}, SUM_OF_HALVES)
   return (high * 2.0 ^ 32 + low) / x.size
+end
+
+local function add_both(a1, a2, b1, b2) return a1 + b1, a2 + b2 end
+
+-- The two terms cancel by at most the line's length, for which f64 has bits to spare.
+local function spread_of_moments(how, sums, squares)
+  local variance = (gpu.maximum(squares - sums * sums * how.share, 0) * how.scale):astype "f32"
+  return how.takes_root and variance:sqrt() or variance
+end
+
+-- The variances of a large array's lines, or their roots, as f32 and in one reading. Nil if the array gets no plan.
+---@param x gpu.Array
+---@param axes integer[]
+---@param freedom number what the sums of squares are divided by
+---@param takes_root boolean
+---@return gpu.Array?
+function reductions.spread(x, axes, freedom, takes_root)
+  local how = { combine = add_both, identities = { 0, 0 }, dtypes = { "f64", "f64" }, results = { "f32" } }
+  how.averages, how.of_moments, how.takes_root = true, spread_of_moments, takes_root
+  local named = gather_axes("var", axes, x.ndim)
+  local plan = groups.pays(x.size, x) and require("gpu.arrays.large.reductions").plan({ x }, named, how)
+  if not plan then return nil end
+  how.share, how.scale = 1 / plan.length, 1 / freedom
+  return reductions.run("var", { x }, axes, {}, how)
 end
 
 -- As in gpu.max(a, 0) or gpu.max(a, b).

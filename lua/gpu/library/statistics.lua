@@ -5,6 +5,7 @@ local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
 local marks = require "gpu.arrays.marks"
 local operands = require "gpu.arrays.operands"
+local reductions = require "gpu.arrays.reductions"
 
 local statistics = {}
 
@@ -45,6 +46,19 @@ local function squared_distances(x, axes, is_contiguous)
   return ((moved * moved):sum(axes, KEEP) - total * total / length):maximum(0)
 end
 
+-- Whether the axes are the last, both in the shape and in memory.
+---@param x gpu.Array
+---@param axes integer[]
+---@return boolean
+local function are_rows(x, axes)
+  local shape, strides, previous = x.shape, x.strides, math.huge
+  for axis, stride in ipairs(strides) do
+    if shape[axis] > 1 and math.abs(stride) > previous then return false end
+    previous = shape[axis] > 1 and math.abs(stride) or previous
+  end
+  return #axes == 0 or math.min(table.unpack(axes)) > #shape - #axes
+end
+
 for _, name in ipairs { "var", "std" } do
   statistics[name] = function(x, axis, options)
     axis, options = operands.axis_and_options(axis, options, "correction, keep, out")
@@ -54,11 +68,15 @@ for _, name in ipairs { "var", "std" } do
     end
     local values, dtype = working(x, axis, options)
     local freedom = select(2, common.extents(x, axes)) - correction
+    freedom = freedom > 0 and freedom + 0.0 or 0 / 0
+    -- Rows join the work round them. Other lines of a large array need tiles that are fitted to its strides.
+    local spread = dtype == "f32" and not are_rows(x, axes) and reductions.spread(x, axes, freedom, name == "std")
+    if spread then return common.reduced(name, spread, axes, axis ~= nil, options) end
     local is_contiguous = false
     for _, each in ipairs(axes) do
       is_contiguous = is_contiguous or math.abs(x.strides[each]) == 1
     end
-    local variance = squared_distances(values, axes, is_contiguous) / (freedom > 0 and freedom + 0.0 or 0 / 0)
+    local variance = squared_distances(values, axes, is_contiguous) / freedom
     local result = name == "std" and variance:sqrt() or variance
     return common.reduced(name, common.as(result, dtype), axes, axis ~= nil, options)
   end

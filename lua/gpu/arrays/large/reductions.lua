@@ -14,12 +14,20 @@ local reductions = {}
 local KEPT <const>, REDUCED <const> = 1, 2
 local LANES, WARPS = 32, 4
 local TILES_AT_ONCE, LEAST_STEPS = 4, 3 -- the second along a line that threads share
-local ENOUGH_BLOCKS, MOST_BLOCKS = 512, 4096 -- to keep memory busy, and to even out the end of a launch
-local LEAST_ROUNDS, UNSPLIT_ROUNDS, MOST_ROUNDS = 2, 16, 64
+local UNSPLIT_ROUNDS, MOST_ROUNDS = 16, 64
 local SHARED_ROUNDS = 4 -- a line that gives each warp of a block this many is shared among them
 local LAST_POSITION <const> = 0x7FFFFFFF
 
+-- How far lines are split among blocks.
+---@class gpu.Splitting
+---@field enough_blocks integer to keep memory busy
+---@field most_blocks integer to even out the end of a launch
+---@field least_rounds integer of a block
+local FREELY = { enough_blocks = 512, most_blocks = 4096, least_rounds = 2 }
+local SPARINGLY = { enough_blocks = 256, most_blocks = 512, least_rounds = 4 } -- moments are 16 bytes for each part
+
 ---@class gpu.ReductionPlan
+---@field splitting gpu.Splitting
 ---@field length integer the elements that go into each result
 ---@field parts integer[] {outer, count, inner}: each result has `count` partial ones
 ---@field out_shape integer[]? with `out_order`, if the results come in another order than the array's:
@@ -36,7 +44,7 @@ local LAST_POSITION <const> = 0x7FFFFFFF
 ---@field paths gpu.Path[]? by operand
 ---@field along boolean? the reduced group has the tile's last axis
 
--- As lines.load, from operand k's span.
+-- As lines.load, from operand k's span; and which elements are no padding.
 local function gather(plan, k, x, index, dtype, padding)
   local shape, kept = plan.shape, plan.along and 1 or 3
   local kept_digits = groups.digits(plan.groups[KEPT], index[kept], shape[kept])
@@ -54,7 +62,7 @@ local function gather(plan, k, x, index, dtype, padding)
   local pad = padding:astype(x.dtype)
   local tile = groups.bounded(x):gather(groups.indices(spread(offsets)), { pad = pad, mask = inside }):astype(dtype)
   if pad:astype(dtype) ~= padding then tile = gpu.where(inside, tile, padding) end
-  return tile
+  return tile, inside
 end
 
 -- Tile `turn` of a round. The round's own slice is known to be short, which keeps the tests of bounds so. Each
@@ -63,22 +71,23 @@ local function read(plan, k, x, round, turn, dtype, padding)
   local i, j, stretch = gpu.bid(1), gpu.bid(3), plan.at_once * plan.shape[2]
   if not plan.folded then return gather(plan, k, x, { i, round * plan.at_once + turn, j }, dtype, padding) end
   x = x:slice(2, round * stretch + 1):slice(2, 1, stretch):slice(2, (turn - 1) * plan.shape[2] + 1)
-  return lines.load(x, { i, 1, j }, plan.shape, dtype, padding)
+  return lines.load(x, { i, 1, j }, plan.shape, dtype, padding), x:inside({ i, 1, j }, plan.shape)
 end
 
--- Calls `take` with each of this block's steps along the reduced axis, and the tiles there.
+-- Calls `take` with each of this block's steps along the reduced axis, the tiles there, and where those are inside.
 local function walk(plan, xs, how, dtypes, take)
   local function one_round(round)
-    local tiles = {}
+    local tiles, inside = {}, {}
     for turn = 1, plan.at_once do
       tiles[turn] = {}
       for k, x in ipairs(xs) do
         local own = math.min(k, #how.dtypes)
-        tiles[turn][k] = read(plan, k, x, round, turn, dtypes and dtypes[own] or x.dtype, how.identities[own])
+        tiles[turn][k], inside[turn] =
+          read(plan, k, x, round, turn, dtypes and dtypes[own] or x.dtype, how.identities[own])
       end
     end
     for turn, each in ipairs(tiles) do
-      take(round * plan.at_once + turn, each)
+      take(round * plan.at_once + turn, each, inside[turn])
     end
   end
   if plan.is_short then return one_round(0) end
@@ -112,13 +121,34 @@ local function best_of(plan, xs, how, typed)
   return { winner, gpu.where(best:eq(winner) | best:ne(best), positions, LAST_POSITION):min(2) }
 end
 
+-- The first element of each of this block's lines.
+local function first_of(plan, x)
+  local shape, kept = { plan.shape[1], 1, plan.shape[3] }, plan.along and 1 or 3
+  if plan.folded then return x:load({ gpu.bid(1), 1, gpu.bid(3) }, shape, { pad = 0 }) end
+  local path, digits = plan.paths[1], groups.digits(plan.groups[KEPT], gpu.bid(kept), shape[kept])
+  path = { unit = path.unit, origin = path.origin, strides = { path.strides[KEPT], {} } }
+  local offsets = groups.offsets(path, { digits }, KEPT):broadcast(groups.laid(digits[1], 2).shape)
+  return groups.bounded(x):gather(groups.indices(offsets:reshape(shape)), { pad = 0 })
+end
+
+-- The sums of the distances from each line's first element, and of their squares.
+local function moments_of(plan, xs, _, typed)
+  local first = first_of(plan, xs[1])
+  local origin, sums, squares = first:astype "f64", gpu.zeros(plan.shape, "f64"), gpu.zeros(plan.shape, "f64")
+  walk(plan, xs, typed, nil, function(_, tiles, inside)
+    local moved = gpu.where(inside, tiles[1], first):astype "f64" - origin
+    sums, squares = sums + moved, squares + moved * moved
+  end)
+  return { sums:sum(2), squares:sum(2) }
+end
+
 local reduce = gpu.kernel(function(outs, xs, how, plan, divisor)
   for _, identity in ipairs(how.identities) do
     op.constant(identity, "an identity") -- or each read would be followed by a branch on whether it needs padding
   end
-  local totals = (how.beats and best_of or totals_of)(plan, xs, how, lines.typed(how))
+  local totals = (how.beats and best_of or how.of_moments and moments_of or totals_of)(plan, xs, how, lines.typed(how))
   for k, out in pairs(outs) do
-    out:store({ gpu.bid(1), gpu.bid(2), gpu.bid(3) }, (divisor and totals[k] / divisor or totals[k]):astype(out.dtype))
+    out:store({ gpu.bid(1), gpu.bid(2), gpu.bid(3) }, lines.finished(how, totals, k, divisor):astype(out.dtype))
   end
 end, { name = "reduce" })
 
@@ -196,8 +226,9 @@ local function choose_tile(plan, extents, bytes, least_side, has_vectors)
 
   local rounds, blocks = gpu.cdiv(length, side * spare * plan.at_once), gpu.cdiv(outer, height) * gpu.cdiv(inner, width)
   plan.all_rounds, plan.rounds, plan.is_short = rounds, rounds, rounds == 1
-  if blocks < ENOUGH_BLOCKS or rounds > UNSPLIT_ROUNDS then
-    plan.rounds = math.min(math.max(blocks * rounds // MOST_BLOCKS, LEAST_ROUNDS), MOST_ROUNDS)
+  local splitting = plan.splitting
+  if blocks < splitting.enough_blocks or rounds > UNSPLIT_ROUNDS then
+    plan.rounds = math.min(math.max(blocks * rounds // splitting.most_blocks, splitting.least_rounds), MOST_ROUNDS)
   end
   plan.parts = { outer, gpu.cdiv(rounds, plan.rounds), inner }
   plan.rounds = gpu.cdiv(rounds, plan.parts[2])
@@ -241,7 +272,7 @@ local function places_of(...)
   return places
 end
 
-local plan_for = groups.remembering(function(xs, named, in_order)
+local plan_for = groups.remembering(function(xs, named, in_order, splitting)
   local bytes, rank, axes = 1, xs[1].ndim, groups.axes(xs, #xs)
   for _, x in ipairs(xs) do
     if not groups.can_reach(x) then return false end
@@ -253,7 +284,7 @@ local plan_for = groups.remembering(function(xs, named, in_order)
   end
   if not in_order and size_of(kept) == 1 and #groups.merged(axes) == 1 then return false end
   kept, reduced = groups.in_memory_order(kept, 1), in_order and reduced or groups.in_memory_order(reduced, 1)
-  local plan, place = { length = size_of(reduced) }, rank + 1
+  local plan, place = { length = size_of(reduced), splitting = splitting }, rank + 1
   for _, axis in ipairs(kept) do
     if axis.extent > 1 and axis.place > place then
       plan.out_shape, plan.out_order = xs[1].shape, places_of(reduced, kept)
@@ -289,11 +320,17 @@ end)
 ---@return gpu.ReductionPlan|false
 function reductions.plan(xs, named, how)
   local in_order = how.beats ~= nil -- positions count through the axes as they are given
-  local kinds = in_order and 1 or 0
+  local kinds = in_order and 1 or how.of_moments and 2 or 0
   for _, is_named in ipairs(named) do
     kinds = 2 * kinds + (is_named and 1 or 0)
   end
-  return plan_for(core.layouts_key(table.unpack(xs)) .. kinds, xs, named, in_order)
+  return plan_for(
+    core.layouts_key(table.unpack(xs)) .. kinds,
+    xs,
+    named,
+    in_order,
+    how.of_moments and SPARINGLY or FREELY
+  )
 end
 
 -- Fills arrays of the shape plan.parts.
