@@ -1,5 +1,6 @@
 -- The library's own kernels, across their tiles, against plain Lua.
 local gpu = require "gpu"
+local groups = require "gpu.arrays.large.groups"
 local plain = require "arrays.plain"
 local support = require "support"
 
@@ -73,6 +74,28 @@ local function check_resize(x, height, width, mode)
   same(separably(x, resized(height, mode), resized(width, mode)), x:resize({ height, width }, { mode = mode }), 1e-5)
 end
 
+local function distinct(values)
+  local seen, list = {}, {}
+  for _, value in ipairs(values) do
+    list[#list + 1], seen[value] = not seen[value] and value or nil, true
+  end
+  table.sort(list)
+  return list
+end
+
+local function check_search(sorted, values)
+  local items, before, after = sorted:totable(), {}, {}
+  for k, value in ipairs(plain.flat(values)) do
+    before[k], after[k] = 1, 1
+    for _, item in ipairs(items) do
+      local is_less, is_greater = item < value or value ~= value and item == item, item > value or item ~= item
+      before[k], after[k] = before[k] + (is_less and 1 or 0), after[k] + (is_greater and value == value and 0 or 1)
+    end
+  end
+  same(before, sorted:searchsorted(values))
+  same(after, sorted:searchsorted(values, { side = "right" }))
+end
+
 support.each_device("the library's kernels", function()
   before_each(function() math.randomseed(1) end)
 
@@ -83,13 +106,17 @@ support.each_device("the library's kernels", function()
   end)
 
   it("find the distinct elements of a long line, some of whose bytes never vary", function()
-    local x, seen, want =
-      plain.array({ 9000 }, "i16", function(i) return math.random(i > 5000 and -90 or 1, 200) end), {}, {}
-    for _, value in ipairs(x:totable()) do
-      want[#want + 1], seen[value] = not seen[value] and value or nil, true
+    local x = plain.array({ 9000 }, "i16", function(i) return math.random(i > 5000 and -90 or 1, 200) end)
+    same(distinct(x:totable()), x:unique())
+  end)
+
+  it("search short and long lines that end in NaN", function()
+    local values = plain.reals { 110, 10 }
+    values[3][4] = plain.NAN
+    for _, length in ipairs { 0, 64, 4100 } do
+      local items = gpu.cat { plain.reals { length }, values[3]:slice(1, 1, length) }
+      check_search(items:sort(), length > 64 and values:slice(1, 1, 30) or values:transpose())
     end
-    table.sort(want)
-    same(want, x:unique())
   end)
 
   it("pool and resize images of several tiles", function()
@@ -131,16 +158,7 @@ plain.on_cpu("the library's kernels", function()
 
   it("search lines of every short length", function()
     for length = 0, 17 do
-      local sorted, values = plain.small({ length }, "i32"):sort(), gpu.arange(-5, 5)
-      local before, after = {}, {}
-      for k, value in ipairs(values:totable()) do
-        before[k], after[k] = 1, 1
-        for _, item in ipairs(sorted:totable()) do
-          before[k], after[k] = before[k] + (item < value and 1 or 0), after[k] + (item <= value and 1 or 0)
-        end
-      end
-      same(before, sorted:searchsorted(values))
-      same(after, sorted:searchsorted(values, { side = "right" }))
+      check_search(plain.small({ length }, "i32"):sort(), gpu.arange(-5, 5))
     end
   end)
 
@@ -162,12 +180,78 @@ plain.on_cpu("the library's kernels", function()
   end)
 end)
 
+support.each_gpu("the distinct elements of a long array", function()
+  local LENGTH = 66000
+  local function check(dtype, any, special)
+    local x = plain.array({ LENGTH }, dtype, function(i) return i == LENGTH and special or any() end)
+    local want, got = distinct(x:totable()), x:unique()
+    assert.equal(dtype, got.dtype)
+    same(want, got)
+  end
+
+  it("are found among whole numbers in a short range, also at the limits", function()
+    check("f32", function() return math.random(-90000, 200000) end)
+    check("f32", function() return 2.0 ^ 25 + 4 * math.random(50) end)
+    check("i64", function() return math.mininteger + math.random(0, 99) end)
+    check("i64", function() return math.maxinteger - math.random(0, 99) end)
+  end)
+
+  it("are found where one element suits no table", function()
+    for _, special in ipairs { 2.5, math.huge, -6e4 } do
+      check("f16", function() return special == math.huge and special or math.random(9) end, special)
+    end
+    local zeros = gpu.full(LENGTH, -0.0, "f16")
+    same({ -math.huge }, 1 / zeros:unique())
+    zeros[7] = plain.NAN
+    same({ 0, plain.NAN }, zeros:unique())
+  end)
+end)
+
+local pays = groups.pays
+local function take_every_size()
+  before_each(function()
+    groups.pays = function(size) return size > 1 end
+  end)
+  after_each(function() groups.pays = pays end)
+end
+
+support.each_device("the kernels for large images", function()
+  take_every_size()
+
+  it("pool and resize three channels", function()
+    local x = plain.reals({ 3, 19, 37, 3 }):flip(3)
+    check_max_pool(x, 3, 2, 1)
+    check_avg_pool(x, 3, 2, 0)
+    check_resize(x, 13, 70, "linear")
+  end)
+end)
+
+plain.on_cpu("the kernels for large images", function()
+  take_every_size()
+
+  it("pool and resize any strides, dtypes and ranks", function()
+    for dtype, channels in pairs { f32 = 1, f64 = 5, i8 = 3, u64 = 3 } do
+      for _, x in ipairs(plain.views({ 2, 9, 21, channels }, dtype)) do
+        check_max_pool(x, 3, 2, 1)
+        check_avg_pool(x, 7, 1, 3)
+        check_resize(x, 4, 50, "linear")
+        check_resize(x, 20, 8, "nearest")
+      end
+    end
+    local line = plain.reals { 1500, 3 }
+    same(plain.along(line, 1, pooled(3, 1, 1, math.max, -math.huge)), line:max_pool({ 3 }, { stride = 1, padding = 1 }))
+    same(plain.along(line, 1, resized(700, "linear")), line:resize { 700 }, 1e-5)
+    check_resize(plain.reals { 1, 1, 70000, 1 }, 1, 40000, "linear")
+  end)
+end)
+
 support.each_gpu("the variance of a large array", function()
   it("loses no digits to a large mean, or to a first element that lies far out", function()
     local x = gpu.full({ 2, 1 << 19 }, 1e7)
     x[1][5], x[2][1] = 1e7 + 1, 0
     local share = (x.shape[2] - 1) / x.shape[2] ^ 2
-    local got = x:var(2):totable()
-    same({ 1, 1 }, { got[1][1] / share, got[2][1] / (1e14 * share) }, 1e-6)
+    for _, got in ipairs { plain.flat(x:var(2)), plain.flat(x:transpose():var(1)) } do
+      same({ 1, 1 }, { got[1] / share, got[2] / (1e14 * share) }, 1e-6)
+    end
   end)
 end)

@@ -2,7 +2,9 @@
 local common = require "gpu.library.common"
 local core = require "gpu.core"
 local gpu = require "gpu"
+local groups = require "gpu.arrays.large.groups"
 local masks = require "gpu.library.masks"
+local marks = require "gpu.arrays.marks"
 local operands = require "gpu.arrays.operands"
 local sorting = require "gpu.arrays.sorting"
 
@@ -14,6 +16,28 @@ function searching.argsort(x, axis, options)
   return common.deliver("argsort", order, options.out)
 end
 
+local THREADS, CACHED = 256, 1 << 14 -- the second in bytes: a line that stays in a GPU's first cache
+
+-- The answer lies from `count` to `count + left`. Steps of powers of two would all meet in a few sets of the cache.
+local function place_of(value, start, sorted, length, steps, integers, after_equals)
+  local count, left = gpu.where(value:eq(value), 0, 0):astype(integers), gpu.astype(length, integers)
+  start = gpu.astype(start, integers)
+  if integers == "u32" then sorted = groups.bounded(sorted) end
+  for _ = 1, steps do
+    local skipped = count + (left - 1 >> 1)
+    local item = sorted:gather((start + skipped):astype "i64" + 1, { pad = 0 })
+    local precedes = ~item:ge(value) & item:eq(item)
+    if after_equals then precedes = item:le(value) | value:isnan() end
+    count, left = gpu.where(precedes, skipped + 1, count), left >> 1
+  end
+  return count:astype "i64" + 1
+end
+
+local search = gpu.kernel(function(out, values, side, ...)
+  local i = gpu.bid(1)
+  out:store(i, place_of(values:load(i, side, { pad = 0 }), 0, ...))
+end, { name = "search" })
+
 -- For each value, 1 more than the count of the elements of its line that come before it. NaN is greatest.
 ---@param sorted gpu.Array of rank 1: lines, one after another
 ---@param length integer of a line
@@ -22,19 +46,22 @@ end
 ---@param after_equals boolean
 ---@return gpu.Array
 function searching.search(sorted, length, values, starts, after_equals)
-  -- The answer lies from `count` to `count + left`. Steps of powers of two would all meet in a few sets of the cache.
-  local function search(value, start, left, integers)
-    local count = gpu.where(value:eq(value), 0, 0):astype(integers)
-    while left > 0 do
-      local probe = count + gpu.astype(left - left // 2, integers)
-      local item = sorted:gather(start + probe:astype "i64", { pad = 0 })
-      local precedes = item:lt(value) | value:isnan() & ~item:isnan()
-      if after_equals then precedes = item:le(value) | value:isnan() end
-      count, left = gpu.where(precedes, probe, count), left // 2
-    end
-    return count:astype "i64" + 1
+  local integers, steps = groups.can_reach(sorted) and "u32" or "i64", 0
+  while length >> steps > 0 do
+    steps = steps + 1
   end
-  return (gpu.map(search, values, starts, length, length < 1 << 32 and "u32" or "i64"))
+  if starts ~= 0 or values.device == "cpu" or values.device ~= sorted.device or core.kind(values) == "tile" then
+    local function each(value, start, size, count)
+      return place_of(value, start, sorted, size, count, integers, after_equals)
+    end
+    return (gpu.map(each, values, starts, length, steps))
+  end
+  -- The last steps of a search read one cache line, which is still there only if few searches are under way.
+  local side = length * core.element_bytes[sorted.dtype] > CACHED and THREADS or 4 * THREADS
+  local out = gpu.empty(values.shape, { dtype = "i64", device = values.device })
+  local grid = { gpu.cdiv(out.size, side), warps = THREADS // 32 }
+  search:launch(grid, out:reshape(out.size), common.flat(values), side, sorted, length, steps, integers, after_equals)
+  return out
 end
 
 function searching.searchsorted(sorted, values, options)
@@ -57,16 +84,60 @@ function searching.searchsorted(sorted, values, options)
   return common.deliver("searchsorted", places, options.out)
 end
 
+-- ---- Labels, counts and the like are whole numbers within a short range. A table of flags orders those with no sort.
+
+local SURVEYED, FLAGGED = 4096, 1024 -- the elements of a tile
+local FEWEST_TABLED, MOST_FLAGS, FLAGS_EACH = 1 << 16, 1 << 26, 8 -- beyond these, sorting is as fast
+local SAMPLE = 1 << 16
+
+-- Raises `bounds` to the greatest element and the complement of the least. One that no i64 stands for, bit for bit,
+-- counts as both of the limits.
+local survey = gpu.kernel(function(bounds, x)
+  local tile, is_odd = x:load(gpu.bid(1), SURVEYED, { pad = x[1] }), false
+  if operands.is_float(x.dtype) then
+    tile = tile:astype(x.dtype == "f64" and "f64" or "f32")
+    is_odd = (tile:trunc():ne(tile) | tile:eq(0) & tile:signbit()):any()
+  end
+  local ends = gpu.stack { tile:max(), tile:min() }
+  local whole = ends:astype "i64"
+  is_odd = whole:ne(ends):any() | is_odd
+  bounds:atomic_max(gpu.arange(2), gpu.where(is_odd, math.maxinteger, whole ~ gpu.stack { 0, -1 }))
+end, { name = "survey" })
+
+-- Writes to one place would queue up, so a flag that is seen to be set is left alone.
+local set_flags = gpu.kernel(function(flags, x, least)
+  local offsets = (x:load(gpu.bid(1), FLAGGED, { pad = x[1] }):astype "i64" - least):astype "u32"
+  local indices = groups.indices(offsets)
+  flags = groups.bounded(flags)
+  flags:scatter(indices, true, { mask = ~flags:gather(indices, { pad = 0 }), outside = "drop" })
+end, { name = "set_flags" })
+
+-- The distinct elements in order, or nil if they do not suit a table.
+---@param x gpu.Array of rank 1
+---@return gpu.Array?
+local function distinct_by_table(x)
+  local bounds <close> = gpu.full(2, math.mininteger, { dtype = "i64", device = x.device })
+  survey:launch(gpu.cdiv(#x, SURVEYED), bounds, x)
+  local greatest, complement = table.unpack(bounds:totable())
+  local least = ~complement
+  if not math.ult(greatest - least, math.min(FLAGS_EACH * #x, MOST_FLAGS)) then return nil end
+  local flags <close> = gpu.zeros(greatest - least + 1, { dtype = "bool", device = x.device })
+  -- A sample goes first. Or else all the threads that start together would find the commonest flags unset.
+  for _, part in ipairs { x:slice(1, 1, -1, #x // SAMPLE | 1), x } do
+    set_flags:launch(gpu.cdiv(#part, FLAGGED), flags, part, least)
+  end
+  return (masks.compacted(flags) - 1 + least):astype(x.dtype)
+end
+
+-- ---- The unique functions
+
 -- The elements in order, their places if those are needed, and where each run of equal ones starts.
 ---@param name string
----@param x gpu.Array
+---@param x gpu.Array of rank 1
 ---@return gpu.Array sorted, gpu.Array order, gpu.Array is_first
-local function runs(name, x, ...)
-  if select("#", ...) > 0 then
-    operands.fail(name, "it takes one array: for counts or indices use unique_counts, unique_inverse or unique_all")
-  end
+local function runs(name, x)
   local needs_places = name == "unique_inverse" or name == "unique_all"
-  local sorted, order = (needs_places and gpu.sort or sorting.values)(common.flat(operands.array(name, x)))
+  local sorted, order = (needs_places and gpu.sort or sorting.values)(x)
   local earlier = sorted:slice(1, 1, -2)
   local differs = sorted:slice(1, 2):ne(earlier)
   if name == "unique" then differs = differs & earlier:eq(earlier) end
@@ -83,7 +154,14 @@ end
 
 for _, name in ipairs { "unique", "unique_values", "unique_counts", "unique_inverse", "unique_all" } do
   searching[name] = function(x, ...)
-    local sorted, order, is_first = runs(name, x, ...)
+    if select("#", ...) > 0 then
+      operands.fail(name, "it takes one array: for counts or indices use unique_counts, unique_inverse or unique_all")
+    end
+    local line = common.flat(operands.array(name, x))
+    local may_table = (name == "unique" or name == "unique_values") and x.device ~= "cpu" and x.size >= FEWEST_TABLED
+    local tabled = may_table and not marks.of(x) and distinct_by_table(x.dtype == "bool" and line:astype "u8" or line)
+    if tabled then return common.as(tabled, x.dtype) end
+    local sorted, order, is_first = runs(name, line)
     local values = masks.compacted(is_first, sorted)
     if name == "unique_counts" then return values, counts_of(is_first) end
     if name == "unique_inverse" then return values, inverse_of(x, order, is_first) end
