@@ -1,6 +1,6 @@
-// An operation on whole arrays plans its work in Lua, which takes longer than the CPU needs for a small array. The plan
-// depends only on the layouts of the arrays and on the other arguments. So when such a call comes a second time, the
-// arrays that it makes and the work that it queues are noted as a recipe, and later calls follow that.
+// An operation on whole arrays plans its work in Lua, which takes longer than a device needs for a small array. The
+// plan depends only on the layouts of the arrays and on the other arguments. So when such a call comes a second time,
+// the arrays that it makes and the work that it queues are noted as a recipe, and later calls follow that.
 //
 // A call has no recipe if it reads data on the host, or uses an array that it was neither given nor made. Nor has one
 // that writes to an argument, unless the operation is known to do so apart from its inputs.
@@ -23,6 +23,7 @@ enum {
 }; // upvalues; `calls` has true, false or a recipe for the hash of each key
 enum { MOST_CALLS = 256, KEY_WORDS = 96, MOST_GIVEN = 8, MOST_MADE = 12 };
 enum { MOST_STEPS = 8, MOST_USES = 8, MOST_NUMBERS = 32 };
+enum { WIDEST_ALIGNMENT = 16 }; // that a GPU's plan may depend on
 enum { MOST_BYTES = 64 << 20 }; // that a recipe makes, all at once; beside more, planning takes no time
 
 typedef struct Key {
@@ -33,6 +34,7 @@ typedef struct Key {
 typedef struct Call {
   Key key;
   bool writes_apart;
+  Device *device; // of all that are given
   int given_count;
   const Array *given[MOST_GIVEN];
 } Call;
@@ -72,15 +74,18 @@ static bool add_words(Key *key, const int64_t *words, int count) {
 
 static bool add_array(Call *call, const Array *array) {
   const Strided *view = &array->view;
-  if (array->is_tile || !*array->buffer || !array_device(array)->is_host || call->given_count == MOST_GIVEN)
-    return false;
+  if (array->is_tile || !*array->buffer || call->given_count == MOST_GIVEN) return false;
+  if (!call->given_count) call->device = array_device(array);
+  if (array_device(array) != call->device) return false;
   // Which earlier argument shares its memory, if any.
   int64_t twin = 0;
   while (twin < call->given_count && *call->given[twin]->buffer != *array->buffer) twin++;
   int64_t distance = twin < call->given_count ? view->data - call->given[twin]->view.data : 0;
   call->given[call->given_count++] = array;
-  return add_words(&call->key, (int64_t[]){view->dtype | view->rank << 8 | twin << 16, distance}, 2) &&
-         add_words(&call->key, view->shape, view->rank) && add_words(&call->key, view->strides, view->rank);
+  int64_t misalignment = call->device->is_host ? 0 : (int64_t)((uintptr_t)view->data % WIDEST_ALIGNMENT);
+  int64_t kind = view->dtype | view->rank << 8 | twin << 16 | misalignment << 24;
+  return add_words(&call->key, (int64_t[]){kind, distance}, 2) && add_words(&call->key, view->shape, view->rank) &&
+         add_words(&call->key, view->strides, view->rank);
 }
 
 // False if the value can be no part of a key.
@@ -122,7 +127,7 @@ static bool describe_call(lua_State *L, Call *call) {
   call->key.length = call->given_count = 0;
   for (int i = 1; i <= top && described; i++) described = add_value(L, call, i, false);
   lua_settop(L, top);
-  return described && call->given_count;
+  return described && call->given_count && add_words(&call->key, (int64_t[]){(int64_t)(intptr_t)call->device}, 1);
 }
 
 static size_t key_bytes(const Key *key) { return (size_t)key->length * sizeof *key->words; }
@@ -156,7 +161,7 @@ static const char *find_array(Notes *notes, const Use *use, Ingredient *ingredie
   int made = find_made(notes, buffer);
   if (made == recipe->made_count) {
     // What is read before any work has written it was filled in by the host.
-    bool fresh = buffer->serial > notes->last_serial && use->writes && buffer->device->is_host;
+    bool fresh = buffer->serial > notes->last_serial && use->writes && buffer->device == call->device;
     if (!fresh || made == MOST_MADE || (notes->bytes += buffer->bytes) > MOST_BYTES) return NULL;
     notes->serials[recipe->made_count++] = buffer->serial;
     recipe->made[made] = (Strided){.dtype = DTYPE_U8, .rank = 1, .shape = {(int64_t)buffer->bytes}};
@@ -271,7 +276,7 @@ static void queue_step(lua_State *L, const RecipeStep *step, const Array *const 
   }
   Error error;
   if (!work_queue(&work, &error)) fail_with(L, &error);
-  if (work.kind == WORK_LAUNCH && work.launch.program->tag && work.device->trapped &&
+  if (work.kind == WORK_LAUNCH && work.launch.program->tag && work.device->trapped && work.device->is_host &&
       !device_report(work.device, &error))
     fail_with(L, &error);
 }
@@ -282,8 +287,7 @@ static int follow(lua_State *L, Module *module, const Recipe *recipe, const Call
   Array *made[MOST_MADE];
   for (int i = 0; i < recipe->made_count; i++) {
     const Strided *like = &recipe->made[i];
-    arrays[call->given_count + i] = made[i] =
-        array_new(L, recipe->steps->work.device, like->dtype, like->rank, like->shape);
+    arrays[call->given_count + i] = made[i] = array_new(L, call->device, like->dtype, like->rank, like->shape);
   }
   for (int i = 0; i < call->given_count; i++)
     if (!array_device(arrays[i] = call->given[i])) fail(L, "an operand has been freed"); // by a finalizer

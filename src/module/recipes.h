@@ -1,4 +1,4 @@
-// Repeats the work of an operation on the CPU without planning it again.
+// Repeats the work of an operation without planning it again.
 #pragma once
 
 #include "front/front.h"

@@ -238,7 +238,7 @@ end
 
 local multipliers = remembering(MOST_MULTIPLIERS)
 
--- Products of one kind share a function, and so on the CPU its recipes. It keeps alive the two that are its key.
+-- Products of one kind share a function, and so its recipes. It keeps alive the two that are its key.
 ---@param epilogue function?
 ---@param prologue function?
 ---@return function

@@ -1,7 +1,8 @@
--- From its third time on, a call on the CPU follows a recipe in place of planning.
+-- From its third time on, a call follows a recipe in place of planning.
 local gpu = require "gpu"
+local support = require "support"
 
-local CPU, TIMES = { device = "cpu" }, 4
+local TIMES = 4
 
 local function counting(rows, columns, first)
   local numbers = {}
@@ -11,10 +12,10 @@ local function counting(rows, columns, first)
       numbers[i][j] = (first + 7 * i + 3 * j) % 11
     end
   end
-  return gpu.array(numbers, CPU), numbers
+  return gpu.array(numbers), numbers
 end
 
-describe("a repeated call on the CPU", function()
+support.each_device("a repeated call", function(device)
   it("works on the arrays that it is given each time", function()
     for time = 1, TIMES do
       local whole, x = counting(9, 5, time)
@@ -39,8 +40,8 @@ describe("a repeated call on the CPU", function()
   end)
 
   it("tells apart numbers, options, strides and arrays that share memory", function()
-    local a, b = gpu.array({ 3, 1, 2 }, CPU), gpu.array({ 10, 20, 30 }, CPU)
-    local long, integers = gpu.array({ 1, 2, 4, 8, 16 }, CPU), gpu.array({ 1 }, { dtype = "i32", device = "cpu" })
+    local a, b = gpu.array { 3, 1, 2 }, gpu.array { 10, 20, 30 }
+    local long, integers = gpu.array { 1, 2, 4, 8, 16 }, gpu.array({ 1 }, "i32")
     for _ = 1, TIMES do
       assert.same({ { 6, 2, 4 }, { 13, 21, 32 } }, { (a + a):totable(), (a + b):totable() })
       assert.same({ 33, 21, 12 }, (a + b:flip(1)):totable())
@@ -56,7 +57,7 @@ describe("a repeated call on the CPU", function()
 
   it("reads data anew, and writes to out=", function()
     for time = 1, TIMES do
-      local a, out = gpu.full(5, time, CPU), gpu.zeros(5, CPU)
+      local a, out = gpu.full(5, time), gpu.zeros(5)
       assert.equal(5 * time, a:sum())
       assert.equal(out, gpu.maximum(a, 2, { out = out }))
       assert.equal(math.max(time, 2), out[5])
@@ -64,26 +65,54 @@ describe("a repeated call on the CPU", function()
   end)
 
   it("frees what it makes on the way", function()
-    local a, before = gpu.ones(1 << 20, CPU), nil
+    local a, before = gpu.ones(1 << 20), nil
     for _ = 1, TIMES do
       local total = a:sum(1)
       assert.equal(1 << 20, total[1])
       total:free()
       collectgarbage()
-      before = before or gpu.memory("cpu").used
-      assert.equal(before, gpu.memory("cpu").used)
+      before = before or gpu.memory(device).used
+      assert.equal(before, gpu.memory(device).used)
     end
   end)
 
   it("reports a stray index at the caller's line", function()
-    local a = gpu.array({ 5, 6, 7 }, CPU)
-    local function take(index) return (a:take(gpu.array({ index }, { dtype = "i64", device = "cpu" }), 1)) end
+    local a = gpu.array { 5, 6, 7 }
+    local function take(index) return (a:take(gpu.array({ index }, "i64"), 1)) end
     for time = 1, TIMES do
       assert.equal(5 + time % 3, take(1 + time % 3)[1])
     end
-    assert.matches("recipes_spec.lua:%d+: .*outside 1 to 3", select(2, pcall(take, 4)))
+    assert.matches("recipes_spec.lua:%d+: .*outside 1 to 3", select(2, pcall(function() return take(4)[1] end)))
     assert.equal(7, take(3)[1])
   end)
+
+  it("is right at every alignment, and on another stream", function()
+    local long, stream = gpu.arange(80, "f16"), gpu.stream()
+    for time = 1, TIMES do
+      for first = 1, 9 do
+        local part = long:slice(1, first, first + 63)
+        local sum = time % 2 == 0 and stream:run(function() return part + part end) or part + part
+        assert.same({ 2 * first, 2 * first + 126 }, { sum[1], sum[64] })
+      end
+    end
+  end)
+
+  it("takes far fewer of Lua's instructions", function()
+    local a = gpu.ones { 3, 37 }
+    local function instructions()
+      local count = 0
+      debug.sethook(function() count = count + 1 end, "", 1)
+      a:mean(2)
+      debug.sethook()
+      return count
+    end
+    instructions()
+    assert.is_true(instructions() > 5 * instructions())
+  end)
+end)
+
+describe("a recipe", function()
+  local CPU = { device = "cpu" }
 
   it("outlives the kernels that the library drops", function()
     local a = gpu.ones({ 1024, 33 }, CPU)
@@ -100,16 +129,13 @@ describe("a repeated call on the CPU", function()
     assert.equal(33, a:sum(2)[1024][1])
   end)
 
-  it("takes far fewer of Lua's instructions", function()
-    local a = gpu.ones({ 3, 37 }, CPU)
-    local function instructions()
-      local count = 0
-      debug.sethook(function() count = count + 1 end, "", 1)
-      a:mean(2)
-      debug.sethook()
-      return count
+  it("stays with its device", function()
+    for _ = 1, TIMES do
+      for _, device in ipairs(gpu.devices()) do
+        local a = gpu.full(7, 2, { device = device.id })
+        local sum = a + a
+        assert.same({ device.id, 4 }, { sum.device, sum[7] })
+      end
     end
-    instructions()
-    assert.is_true(instructions() > 5 * instructions())
   end)
 end)
