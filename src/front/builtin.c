@@ -383,7 +383,8 @@ static void demand_value(Eval *e, Value value, const char *what, int depth) {
 static Values run_constant(const Call *call) {
   Eval *e = call->e;
   Value value = definite(e, value_at(call->arguments, 0));
-  demand_value(e, value, is_given(call, 1) ? demand_string(e, call->arguments.items[1], "its name") : "this value", 0);
+  demand_value(e, value,
+               is_given(call, 1) ? demand_string(e, call->arguments.items[1], "a constant's name") : "this value", 0);
   return one_value(e, value);
 }
 

@@ -149,9 +149,11 @@ void blame_poison(Eval *e, const Poison *poison, const char *problem) {
     reason = arena_format(e->scratch, "%s: %s cannot differ for each element of %s, as the loop%s needs", problem,
                           first, value_text(e, node_value(poison->condition)), place);
   } else {
-    bool per_element = !is_scalar(poison->condition);
-    reason = arena_format(e->scratch, "%s, which is %s or %s depending on a %s%s", problem, first, second,
-                          per_element ? "branch on each element of a tile" : "run-time branch", place);
+    const char *cause = poison->by_key                 ? "run-time key"
+                        : is_scalar(poison->condition) ? "run-time branch"
+                                                       : "branch on each element of a tile";
+    reason =
+        arena_format(e->scratch, "%s, which is %s or %s depending on a %s%s", problem, first, second, cause, place);
     trace = trace_causes(e, poison->condition, false);
   }
   restart_if_marking(e, &trace, reason);

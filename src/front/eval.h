@@ -75,6 +75,7 @@ typedef struct Poison {
   Value sides[2];
   Node *condition; // of the branch; NULL for a loop
   uint64_t loop;   // its site
+  bool by_key;     // the condition is a table's key, and the two are items
 } Poison;
 
 // The run-time conditions that lead to the current instruction, innermost first.

@@ -66,6 +66,24 @@ bool meeting_type(Eval *e, Node *a, Node *b, Type *type) {
   return (a->type.dtype == DTYPE_BOOL) == (b->type.dtype == DTYPE_BOOL) && ir_common_type(&e->b, a, b, type);
 }
 
+// If they met two at a time, an i32 beside an f16 would be rounded to that on its way to the f32 of a third.
+Values in_common_dtype(Eval *e, Values nodes) {
+  int tiles = 0;
+  DType common = DTYPE_BOOL;
+  for (int i = 0; i < nodes.count; i++) {
+    const Type *own = &nodes.items[i].node->type;
+    if (own->weak) continue;
+    if (!tiles++) common = own->dtype;
+    if (!dtype_common(common, own->dtype, &common)) return nodes;
+  }
+  for (int i = 0; i < nodes.count && nodes.count > 2; i++) {
+    Node **node = &nodes.items[i].node;
+    if (!(*node)->type.weak && (*node)->type.dtype != common)
+      *node = ir_coerce(&e->b, *node, &(Type){.dtype = common, .shape = (*node)->type.shape});
+  }
+  return nodes;
+}
+
 Node *zero_of(Builder *b, const Type *type) { return ir_coerce(b, ir_constant(b, type->dtype, (Scalar){0}), type); }
 
 static bool is_inside(const Handover *h, const Node *node, int side) {

@@ -41,6 +41,8 @@ Edges walk(Eval *e, Edges edges, int64_t limit);
 Node *mask_with(Eval *e, Node *condition);
 // Whether two nodes can be one variable's values on different paths, and in what type.
 bool meeting_type(Eval *e, Node *a, Node *b, Type *type);
+// Converts the tiles among these nodes to the dtype that they all meet in, and returns the list. Lua's numbers stay.
+Values in_common_dtype(Eval *e, Values nodes);
 
 // A node that must leave its region, or a pair that meets as one value. An absent side is NULL.
 typedef struct Crossing {

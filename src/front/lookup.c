@@ -26,6 +26,7 @@ static Node *selected(Eval *e, const Lookup *l, Node *key, const Value *items, i
 static Node *chosen_node(Eval *e, const Lookup *l, const Value *items) {
   Builder *b = &e->b;
   int count = l->keys.count;
+  items = in_common_dtype(e, copy_values(e, (Values){(Value *)items, count})).items;
   bool takes = l->consecutive && count > MOST_SELECTED && !is_scalar(l->key);
   for (int i = 0; i < count; i++) takes &= is_scalar(items[i].node);
   if (!takes) return selected(e, l, l->key, items, 0, count - 1);
@@ -37,7 +38,7 @@ static Node *chosen_node(Eval *e, const Lookup *l, const Value *items) {
 
 static const Poison *poison_of(Eval *e, const Lookup *l, Value a, Value b) {
   if (a.kind == VALUE_POISON || b.kind == VALUE_POISON) return a.kind == VALUE_POISON ? a.poison : b.poison;
-  return COPY(e, Poison, {e->b.where, {a, b}, .condition = l->key});
+  return COPY(e, Poison, {e->b.where, {a, b}, .condition = l->key, .by_key = true});
 }
 
 static Value chosen(Eval *e, const Lookup *l, const Value *items, int depth);
@@ -67,6 +68,35 @@ static Value chosen_table(Eval *e, const Lookup *l, const Value *items, int dept
   return table_value(stand_in);
 }
 
+static bool is_false(Value value) {
+  return is_boolean(value) && known_scalar(value) && !ir_is_integer(value.node, true);
+}
+
+// An optional that is there must be true.
+static bool may_be_false(Value value) { return is_boolean(value) && !ir_is_integer(value.node, true); }
+
+// Some items are nil or false, as `glow` is in `{ { glow = 2 }, {} }`. The result is nil if that makes no optional.
+static Value chosen_optional(Eval *e, const Lookup *l, const Value *items, int depth) {
+  int count = l->keys.count, nils = 0, falses = 0;
+  Value *truths = new_values(e, count).items, *contents = new_values(e, count).items, filler = NIL;
+  for (int i = 0; i < count; i++) {
+    Value item = optional_settle(e, items[i]), missing = optional_given(e, item, false);
+    if (item.kind == VALUE_POISON) return NIL;
+    nils += missing.kind == VALUE_NIL, falses += is_false(missing);
+    truths[i] = node_value(truth_of(e, item));
+    contents[i] = is_false(item) ? NIL : optional_given(e, item, true);
+    if (contents[i].kind != VALUE_NIL) filler = contents[i];
+  }
+  if (!nils == !falses || (falses && is_boolean(filler))) return NIL;
+  for (int i = 0; i < count; i++)
+    if (contents[i].kind == VALUE_NIL) contents[i] = filler;
+  Value content = chosen(e, l, contents, depth);
+  if ((content.kind != VALUE_NODE && content.kind != VALUE_TABLE) || may_be_false(content)) return NIL;
+  Value optional = optional_of(e, chosen_node(e, l, truths), content);
+  if (optional.kind == VALUE_OPTIONAL) optional.or_false = falses;
+  return optional;
+}
+
 static Value chosen(Eval *e, const Lookup *l, const Value *items, int depth) {
   bool differ = false;
   spend(e, l->keys.count);
@@ -77,7 +107,9 @@ static Value chosen(Eval *e, const Lookup *l, const Value *items, int depth) {
     Type common;
     bool nodes_meet = a.kind == VALUE_NODE && b.kind == VALUE_NODE && meeting_type(e, a.node, b.node, &common);
     bool tables_meet = a.kind == VALUE_TABLE && b.kind == VALUE_TABLE && depth < MAX_MERGED_DEPTH;
-    if (!nodes_meet && !tables_meet) return (Value){.kind = VALUE_POISON, .poison = poison_of(e, l, a, b)};
+    if (nodes_meet || tables_meet) continue;
+    Value optional = chosen_optional(e, l, items, depth);
+    return optional.kind != VALUE_NIL ? optional : (Value){.kind = VALUE_POISON, .poison = poison_of(e, l, a, b)};
   }
   if (!differ) return items[0];
   return items[0].kind == VALUE_NODE ? node_value(chosen_node(e, l, items)) : chosen_table(e, l, items, depth + 1);
@@ -96,14 +128,12 @@ static Node *has_key(Eval *e, const Lookup *l) {
 }
 
 static Lookup lookup_of(Eval *e, Table *table, Node *key) {
-  Lookup l = {key, table_keys(e, table), dtype_is_integer(key->type.dtype)};
-  int count = 0;
-  for (; count < l.keys.count && is_numeric(l.keys.items[count]); count++) {
-    const Node *own = l.keys.items[count].node, *first = l.keys.items[0].node;
-    l.consecutive &= own->type.dtype == DTYPE_I64 &&
-                     (uint64_t)own->at.constant.i - (uint64_t)first->at.constant.i == (uint64_t)count;
+  Lookup l = {key, table_numbers(e, table), dtype_is_integer(key->type.dtype)};
+  for (int i = 0; i < l.keys.count; i++) {
+    const Node *own = l.keys.items[i].node, *first = l.keys.items[0].node;
+    l.consecutive &=
+        own->type.dtype == DTYPE_I64 && (uint64_t)own->at.constant.i - (uint64_t)first->at.constant.i == (uint64_t)i;
   }
-  l.keys.count = count;
   return l;
 }
 
@@ -115,24 +145,27 @@ bool lookup_item(Eval *e, Table *table, Value key, Value *result) {
   if (!depends_on_data(e, key.node) && !depends_on_data(e, truth_of(e, given))) return false;
   if (metafield(e, table_value(table), "__index").kind != VALUE_NIL) return false;
   Lookup l = lookup_of(e, table, key.node);
-  if (!l.keys.count || (given.kind == VALUE_OPTIONAL && given.or_false)) return false;
+  if (given.kind == VALUE_OPTIONAL && given.or_false) return false;
+  *result = NIL;
+  if (!l.keys.count) return true;
   if (l.keys.count > MAX_LOOKUP_ITEMS) {
     if (is_scalar(key.node)) blame(e, key.node, "the key of so long a table must be known at compile time", false);
     FAIL(e, "a key that is known only at run time can choose among at most %d items, not %d; put them in an array",
          MAX_LOOKUP_ITEMS, l.keys.count);
   }
   Values items = new_values(e, l.keys.count);
-  for (int i = 0; i < items.count; i++) items.items[i] = table_get(e, table, l.keys.items[i]);
+  for (int i = 0; i < items.count; i++) items.items[i] = table_fetch(e, table, l.keys.items[i]);
   Value item = chosen(e, &l, items.items, 0);
-  if (item.kind != VALUE_NODE && item.kind != VALUE_TABLE) return false;
+  if (item.kind == VALUE_POISON) blame_poison(e, item.poison, "cannot use this table's item");
+  if (item.kind != VALUE_NODE && item.kind != VALUE_TABLE && item.kind != VALUE_OPTIONAL) return false;
   Node *there = ir_binary(&e->b, OP_AND, truth_of(e, given), has_key(e, &l));
-  // An optional that is there must be true.
-  if (is_boolean(item) && !ir_is_integer(item.node, true)) {
-    report_trap(e, ir_unary(&e->b, OP_NOT, there),
-                string_value(e, "this table lacks the key, and a kernel cannot choose among true, false and nil"));
+  if (may_be_false(item) || (item.kind == VALUE_OPTIONAL && item.or_false)) {
+    report_trap(
+        e, ir_unary(&e->b, OP_NOT, there),
+        string_value(e, "this table lacks the key, and a kernel cannot choose among false, nil and other values"));
     *result = item;
   } else {
-    *result = optional_of(e, there, item);
+    *result = optional_of(e, ir_binary(&e->b, OP_AND, there, truth_of(e, item)), optional_given(e, item, true));
   }
   return true;
 }

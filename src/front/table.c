@@ -240,20 +240,32 @@ static int compare_fields(const void *first, const void *second) {
   return order ? order : a->serial - b->serial;
 }
 
+static void order_fields(Eval *e, Table *table) {
+  if (table->ordered == table->fields.count) return;
+  table->ordered = table->fields.count;
+  spend(e, table->ordered);
+  table->order = arena_copy(e->scratch, table->fields.items, sizeof(Field *) * (size_t)table->ordered);
+  qsort(table->order, (size_t)table->ordered, sizeof(Field *), compare_fields);
+  for (int i = 0; i < table->ordered; i++) table->order[i]->rank = i;
+}
+
 Value table_next(Eval *e, Table *table, Value key) {
   table_list(e, table);
   const Field *previous = key.kind == VALUE_NIL ? NULL : table_find(e, table, normal_key(e, key), false);
   if (!previous && key.kind != VALUE_NIL) FAIL(e, "invalid key to 'next'");
-  if (table->ordered != table->fields.count) {
-    table->ordered = table->fields.count;
-    spend(e, table->ordered);
-    table->order = arena_copy(e->scratch, table->fields.items, sizeof(Field *) * (size_t)table->ordered);
-    qsort(table->order, (size_t)table->ordered, sizeof(Field *), compare_fields);
-    for (int i = 0; i < table->ordered; i++) table->order[i]->rank = i;
-  }
+  order_fields(e, table);
   for (int i = previous ? previous->rank + 1 : 0; i < table->ordered; i++)
     if (table_get(e, table, table->order[i]->key).kind != VALUE_NIL) return table->order[i]->key;
   return NIL;
+}
+
+Values table_numbers(Eval *e, Table *table) {
+  table_list(e, table);
+  order_fields(e, table);
+  VECTOR(Value) keys = {0};
+  for (int i = 0; i < table->ordered && is_numeric(table->order[i]->key); i++)
+    if (table_fetch(e, table, table->order[i]->key).kind != VALUE_NIL) PUSH(e->scratch, keys, table->order[i]->key);
+  return (Values){keys.items, keys.count};
 }
 
 Values table_keys(Eval *e, Table *table) {

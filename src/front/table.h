@@ -60,6 +60,8 @@ void table_copy(Eval *e, Table *target, Heap *to, Table *source, const Heap *fro
 void table_list(Eval *e, Table *table);
 // The key after `key` in the order of table_keys, or nil.
 Value table_next(Eval *e, Table *table, Value key);
+// The keys that are numbers, in order, with those whose item may be missing.
+Values table_numbers(Eval *e, Table *table);
 void table_set_metatable(Eval *e, Table *table, Value metatable);
 // A field of the value's metatable, or nil.
 Value metafield(Eval *e, Value value, const char *name);

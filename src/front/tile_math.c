@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "front/flow.h"
 #include "front/host.h"
 #include "front/tile_arguments.h"
 
@@ -219,6 +220,13 @@ static Values join(const Call *call) {
   return one_node(call, ir_node(b, OP_JOINED, chosen->type, NULL, COUNT_OF(operands), operands));
 }
 
+// op.in_common_dtype(...): the tiles, each in the dtype that holds them all.
+static Values common_dtype(const Call *call) {
+  Values tiles = copy_values(call->e, call->arguments);
+  for (int i = 0; i < tiles.count; i++) tiles.items[i] = node_value(to_tile(call, argument(call, i), "each item"));
+  return in_common_dtype(call->e, tiles);
+}
+
 #define UNARY(context, enumerator, function) {#function, unary, OP_##enumerator, false},
 
 const Intrinsic math_intrinsics[] = {
@@ -251,6 +259,7 @@ const Intrinsic math_intrinsics[] = {
     {"sorted", sorted, 0, true},
     {"ordered", annotate, OP_ORDERED, true},
     {"join", join, 0, true},
+    {"in_common_dtype", common_dtype, 0, true},
     {"check_tile", check_tile, 0, true},
     {"check_axis", check_axis, 0, true},
     {"check_options", check_options, 0, true},

@@ -13,6 +13,12 @@ for i = 0, 19 do
   SQUARES[i], PALETTE[i + 1] = i * i + 0.25, { i, 2 * i, glow = { i % 3 }, name = "colour " .. i }
 end
 
+local MATERIALS = {}
+for i = 1, 12 do
+  local glow, coat = i % 3 == 0 and i / 2 or nil, i % 4 == 0 and { i, tint = i > 4 and -i or nil }
+  MATERIALS[i] = { glow = glow, coat = coat, is_metal = i % 5 == 0 or nil }
+end
+
 local Vector = {}
 Vector.__index = Vector
 local function vector(x, y) return setmetatable({ x = x, y = y }, Vector) end
@@ -40,6 +46,21 @@ local PROGRAMS = {
   function(n) return ({ false, true })[n % 2 + 1] and 1 or 0 end,
   function(n) return SQUARES[PRIMES[n]] or -2 end,
   function(n) return ({ n, 2 * n, 0.5 })[n % 3 + 1] end,
+  function(n) return ({})[n] or n end,
+  function(n) return ({ 5, false, n })[n % 3 + 1] or -1 end,
+  function(n) return ({ { 1 }, { 2, 3 }, {} })[n % 3 + 1][n // 3 % 2 + 1] or -1 end,
+  function(n) return ({ { x = n > 20 and n or nil }, { x = 2 }, {} })[n % 3 + 1].x or -1 end,
+  function(n)
+    local material = MATERIALS[n % 12 + 1]
+    local coat = material.coat and material.coat[1] + (material.coat.tint or 0.5) or material.coat == false and 7 or 9
+    return (material.glow or 0) + (material.is_metal and 100 or 0) + (material.glow == nil and 1000 or 0) + coat
+  end,
+  function(n) return PALETTE[n % 20 + 1][n % 2 + 1] end,
+  function(n)
+    local items = { 1, 2 }
+    if n > 9 then items[3] = n end
+    return items[n % 4 + 1] or -1
+  end,
   function(n) return MOVES[n % 3 + 1][n // 3 % 3 + 1] end,
   function(n)
     local colour = PALETTE[n]
@@ -228,6 +249,10 @@ plain.on_cpu("choices at run time", function()
     fails("local own = { 1 }; own[i] = 1", "a table's key must be known at compile time")
     fails("x:store(1, long[i])", "at most 1024 items")
     fails("x:store(1, ({ true, false })[i] and 1 or 0)", "lacks the key")
+    fails("x:store(1, ({ 1, false })[i] or 0)", "lacks the key")
+    fails("x:store(1, ({ {}, {}, { v = 1 } })[i].v + i)", "attempt to use a nil value")
+    fails("x:store(1, ({ math.sin, math.cos })[i](1))", "depending on a run-time key")
+    fails("local t = { {}, { v = true }, { v = false } }; x:store(1, t[i].v and 1 or 0)", "nil or true")
     fails("local a = i > 1 and {} or nil; x:store(1, a == rows[1] and 1 or 0)", "test it first")
     fails("x:store(1, P[i][1])", "index 3 of P is out of range")
     fails("P[i][1] = 1", "index 3 of P is out of range")

@@ -209,7 +209,7 @@ describe("a mistake in a kernel", function()
 
   it("explains a value that cannot be known or chosen", function()
     fails("gpu.zeros(gpu.bid(1))", 2, "must be known at compile time", "block id")
-    fails("local y = host[x[1]]", 2, "a table's key must be known at compile time")
+    fails("local y = ({ 'a', 'b' })[x[1]]", 2, '"a" or "b" depending on a run-time key')
     fails(
       "local f = math.sin\nif x[1] > 0 then f = 1 end\nx[1] = f",
       4,

@@ -93,9 +93,23 @@ plain.on_cpu("parts of tiles", function()
     plain.same({ 3, 4 }, z:split(2)[2]:real())
   end)
 
+  it("meet in one dtype, and are not rounded to their neighbour's on the way", function()
+    local whole, half, single = gpu.array({ 2049, 70001 }, "i32"), gpu.array({ 1, 2 }, "f16"), gpu.array { 3, 4 }
+    local outs = { gpu.zeros { 3, 2 }, gpu.zeros { 3, 2 }, gpu.zeros(5), gpu.zeros(2) }
+    run:launch(1, outs, function(i, h, s)
+      local chosen = ({ i, h, s })[gpu.arange(1, 3, 2)]
+      return gpu.stack { i, h, s }, gpu.stack { h, 1e5, s }, gpu.cat { i, h, s:slice(1, 1, 1) }, chosen
+    end, whole, half, single)
+    assert.same({ { 2049, 70001 }, { 1, 2 }, { 3, 4 } }, outs[1]:totable())
+    assert.same({ { 1, 2 }, { 1e5, 1e5 }, { 3, 4 } }, outs[2]:totable())
+    assert.same({ 2049, 70001, 1, 2, 3 }, outs[3]:totable())
+    assert.same({ 2049, 4 }, outs[4]:totable())
+  end)
+
   it("keep the marks of padding", function()
     for _, f in ipairs {
       function(t) return gpu.stack(t:split(2)) end,
+      function(t) return gpu.stack({ t, t:astype "i64", t }):astype "i32" end,
       function(t) return t:bitcast("u8"):bitcast "i32" end,
     } do
       plain.fails("padding", function()
@@ -112,7 +126,10 @@ plain.on_cpu("parts of tiles", function()
         gpu.sync()
       end)
     end
-    fails("do not add up", function(t) return t:split(4) end)
+    fails("does not divide into 4 equal parts", function(t) return t:split(4) end)
+    fails("takes a count of parts", function(t) return t:split() end)
+    fails("stack: each item must be", function(t) return gpu.stack { t, nil, t } end)
+    fails("cat: each item must be", function(t) return gpu.cat { t, nil, t } end)
     fails("do not add up", function(t) return t:split { 7, -1 } end)
     fails("do not add up", function(_, x) return x:split(4) end)
     fails("must be 1 or more", function(t) return t:split(0) end)

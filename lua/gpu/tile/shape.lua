@@ -76,7 +76,8 @@ function shape.cat(tiles, axis)
   axis = op.check_axis("cat", axis or 1, first.ndim)
   local starts, length = { 0 }, first.shape[axis]
   local alike = length & (length - 1) == 0 and first.ndim < MAX_RANK
-  for k, tile in ipairs(tiles) do
+  for k in op.unroll(1, #tiles) do
+    local tile = tiles[k]
     local fits = op.check_tile("cat", tile, "each item").ndim == first.ndim
     for i, side in ipairs(tile.shape) do
       fits = fits and (i == axis or side == first.shape[i])
@@ -85,6 +86,7 @@ function shape.cat(tiles, axis)
     starts[k + 1] = starts[k] + tile.shape[axis]
     alike = alike and tile.shape[axis] == length
   end
+  tiles = { op.in_common_dtype(table.unpack(tiles)) }
   if alike then return cat_alike(tiles, axis) end
   local position = shape.line(op.arange(starts[#starts], "i32"), axis, first.ndim)
   return joined(function(k) return op.take_along(tiles[k], position - starts[k], axis) end, 1, #tiles, position, starts)
@@ -115,7 +117,8 @@ function shape.stack(tiles, axis)
     op.fail("stack takes a list of tiles, as in gpu.stack({a, b}, axis), not %s", tiles)
   end
   local sides = {}
-  for _, tile in ipairs(tiles) do
+  for k in op.unroll(1, #tiles) do
+    local tile = tiles[k]
     if op.kind(tile) ~= "tile" then op.check_tile("stack", tile, "each item") end
     if #sides == 0 then sides = tile.shape end
     for i in op.unroll(1, tile.ndim > 0 and math.max(tile.ndim, #sides) or 0) do
@@ -149,8 +152,12 @@ function shape.split(x, sizes, axis)
   axis = axis_to_cut("split", x, axis)
   local extent, starts, fits = x.shape[axis], { 0 }, true
   if op.kind(sizes) ~= "table" then
+    if sizes == nil then op.fail "split takes a count of parts or a list of their sizes, as in t:split(2, axis)" end
     local count = op.constant(op.check_tile("split", sizes, "the count of parts"), "the count of parts")
     if count < 1 or count % 1 ~= 0 then op.fail("split: the count of parts must be 1 or more, not %s", count) end
+    if op.kind(x) == "tile" and extent % count ~= 0 then
+      op.fail("split: axis %s of %s does not divide into %s equal parts; give a list of sizes", axis, x, count)
+    end
     sizes = list_of(math.floor(count), function() return extent // math.floor(count) end)
   end
   for k, size in ipairs(sizes) do
