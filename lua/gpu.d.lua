@@ -276,7 +276,7 @@
 ---@field window integer? # A query sees only keys that are nearer to its own than this.
 ---@field pages gpu.Array? # For each entry of the batch, where along the first axis of k and v its keys lie.
 ---@field logsumexp boolean? # Also gives the logarithm of each query's sum of weights.
----@field out gpu.Array? # Takes the result.
+---@field out (gpu.Array|gpu.Array[])? # Takes the result, or with `logsumexp` may list both.
 
 ---@class gpu.Array: gpu.Operations A strided view of memory on one device.
 ---@field shape integer[] # The extent of each axis.

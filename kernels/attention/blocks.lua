@@ -19,6 +19,12 @@ local function divide(x, y)
   return (x // y):astype "i64", (x % y):astype "i64"
 end
 
+-- A length of any dtype of integers, as an i64 from 0 to `keys`.
+local function clamp_length(length, keys)
+  if length.dtype == "u64" then length = gpu.minimum(length, keys) end
+  return math.min(math.max(length:astype "i64", 0), keys)
+end
+
 -- The block's entry of the batch, and the first and last of `steps` that fall to it.
 local function share_of(steps, parts)
   if not parts then return gpu.bid(3), 1, steps end
@@ -93,6 +99,7 @@ end
 return {
   sums_for = sums_for,
   divide = divide,
+  clamp_length = clamp_length,
   share_of = share_of,
   place_of = place_of,
   rows_of_block = rows_of_block,

@@ -13,9 +13,7 @@ local LOWEST = -3e38 -- the top score before any key: finite, so that it can be 
 local HEADROOM = 8 -- weights may reach 2^8 before a row's sums are rescaled, so most steps rescale nothing
 kernels.HEADROOM = HEADROOM
 
-local function keys_in_use(k, length)
-  return length and math.min(math.max(length[1]:astype "i64", 0), k.shape[3]) or k.shape[3]
-end
+local function keys_in_use(k, length) return length and blocks.clamp_length(length[1], k.shape[3]) or k.shape[3] end
 
 -- `late` scales the scores inside the exponential, where it is free; `early` is for a factor that is not positive.
 local function by_tiles(q, k, v, out, length, parts, group, causal, late, early, TM, TN, D, DV, lanes, fusion)

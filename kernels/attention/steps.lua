@@ -21,9 +21,7 @@ local steps = {}
 ---@param walk gpu.AttentionSteps
 function steps.keys_in_use(walk, b)
   if not walk.length then return walk.keys end
-  local length = walk.length[b]
-  if length.dtype == "u64" then length = gpu.minimum(length, walk.keys) end
-  return math.min(math.max(length:astype "i64", 0), walk.keys)
+  return blocks.clamp_length(walk.length[b], walk.keys)
 end
 
 -- The first and the last key that a row sees, of `count`. The first may be below 1.

@@ -252,6 +252,11 @@ describe("the options of gpu.attention", function()
     compare(case, plain, gpu.attention(q, k, v, { length = gpu.array({ -1, 7 }, "i64"):astype "u64" }))
     case.lengths = { 127, 0 }
     compare(case, plain, gpu.attention(q, k, v, { length = gpu.array({ -128, 127 }, "i8"):flip(1) }))
+    for queries = 1, 2 do
+      case = case_of("dtype=f32 batch=2 keys=30 width=2 queries=" .. queries)
+      q, k, v, _, plain = arguments(case)
+      compare(case, plain, gpu.attention(q, k, v, { length = gpu.array({ -1 }, "u64") }))
+    end
   end)
 
   it("join the work after them in gpu.fuse, and see the work before", function()
@@ -270,6 +275,13 @@ describe("the options of gpu.attention", function()
     compare(case, plain, out / 2, logs - 1)
     options.logsumexp, options.out = true, gpu.empty(q.shape, "f64")
     compare(case, plain, gpu.fuse(gpu.attention)(q, k, v, options))
+    for _, attention in ipairs { gpu.attention, gpu.fuse(gpu.attention) } do
+      for _, dtype in ipairs { "f32", "f64" } do
+        options.out = { gpu.zeros(q.shape, dtype), gpu.zeros({ 2, 2, 9 }, dtype) }
+        assert.equal(options.out[2], select(2, attention(q, k, v, options)))
+        compare(case, plain, table.unpack(options.out))
+      end
+    end
   end)
 
   it("are refused if they do not fit", function()
@@ -283,11 +295,26 @@ describe("the options of gpu.attention", function()
       ["window must be at least 1"] = { window = 0 },
       ["window must be an integer"] = { window = 1.5 },
       ["one for each of 2 entries, not {3}"] = { length = gpu.zeros(3, "i32") },
+      ["not {2} of bool"] = { length = gpu.zeros(2, "bool") },
+      ["false is a Lua boolean"] = { length = false },
+      ['write gpu.array(3, "i32")'] = { length = 3 },
+      ["so of 2 and not of 1"] = { logsumexp = true, out = { x } },
       ["pages must be a row of integers"] = { pages = gpu.ones(2, "i32") },
       ["under 2^31"] = { pages = gpu.ones(1, "i32"):broadcast { 2, 1 << 30 } },
       ["pages count from 1"] = { pages = gpu.zeros({ 2, 1 }, "i32") },
     } do
       assert.error_matches(function() gpu.attention(x, x, x, options) end, message, 1, true)
+    end
+    assert.error_matches(function() gpu.attention(x, x, x, nil, 0, true) end, "options go in one table")
+    for message, shapes in pairs {
+      ["each must be {batch, heads, length, width}"] = { { 1, 3, 4 } },
+      ["k and v may differ only in width"] = { { 2, 1, 3, 4 }, { 2, 1, 2, 4 } },
+      ["the batch must be the same"] = { { 1, 1, 3, 4 } },
+      ["the same width"] = { { 2, 1, 3, 5 } },
+      ["must be a multiple of those"] = { { 2, 2, 3, 4 } },
+    } do
+      local k, v = gpu.zeros(shapes[1]), gpu.zeros(shapes[#shapes])
+      assert.error_matches(function() gpu.attention(x, k, v) end, message, 1, true)
     end
   end)
 end)
