@@ -9,6 +9,7 @@ local folding = {}
 local cdiv = gpu.cdiv
 
 local FEW = 16 -- channels
+local MOST_SKIPPED = 4096 -- of padding in a row, which would all be copied though the strides pass over it
 local COPIED = 2048 -- elements, by one block
 
 local copy_shifted = gpu.kernel(function(to, from, box, shift)
@@ -43,6 +44,8 @@ end
 ---@return boolean
 function folding.suits(job)
   local axis = job.axes[#job.axes]
+  local zeros = (axis.length - 1) * axis.stride - job.x.shape[job.x.ndim - 1]
+  if axis.stride > axis.side and zeros > MOST_SKIPPED then return false end
   return job.groups == 1 and job.x.shape[job.x.ndim] < FEW and axis.side > 1 and axis.dilation == 1
 end
 

@@ -63,12 +63,14 @@ local function axis_of(options, axis, rank, extent, side)
   local stride = whole(entry(options.stride, 1, axis, rank, "the stride"), "the stride", 1)
   local dilation = whole(entry(options.dilation, 1, axis, rank, "the dilation"), "the dilation", 1)
   local span = (whole(side, "a side of the weights", 1) - 1) * dilation + 1
-  local before, after = padding_of(entry(options.padding, 0, axis, rank, "the padding"), extent, span, stride)
+  local given = entry(options.padding, 0, axis, rank, "the padding")
+  local before, after = padding_of(given, extent, span, stride)
   local padded = before + extent + after
-  if span > padded then
+  if span > padded and given ~= "same" then -- which gives no results for an empty axis
     fail("the weights span %d along spatial axis %d, which has only %d with its padding", span, axis, padded)
   end
-  return { side = side, stride = stride, dilation = dilation, before = before, length = (padded - span) // stride + 1 }
+  local length = math.max((padded - span) // stride + 1, 0)
+  return { side = side, stride = stride, dilation = dilation, before = before, length = length }
 end
 
 -- The job still lacks its outs and operands. The second result is the shape that they have.

@@ -76,7 +76,8 @@ return function(offsets, columns, values, shape)
   local fields = { values = values:keep(), dtype = values.dtype, device = values.device, matmul = gpu.matmul }
   return setmetatable({}, {
     __index = function(_, key) return key == "shape" and { height, width } or fields[key] end,
-    __newindex = function() fail "its fields cannot be set; write into its values, or make another" end,
+    __name = "gpu.csr",
+    __newindex = function() error("csr: its fields cannot be set; write into its values, or make another", 2) end,
     __tostring = function()
       return ("%s csr {%d, %d} with %d values on %s"):format(fields.dtype, height, width, #pattern.codes, fields.device)
     end,

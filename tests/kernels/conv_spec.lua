@@ -202,6 +202,16 @@ plain.on_cpu("gpu.conv", function()
     assert.same({ 2, 3, 0 }, gpu.conv(gpu.zeros { 2, 5, 2 }, gpu.ones { 0, 3, 2 }).shape)
     check_shapes("f32", { 2, 5, 0 }, { 4, 3, 0 }, {})
     check_shapes("f32", { 2, 0, 2 }, { 4, 3, 2 }, { padding = 2 })
+    for stride = 1, 3 do
+      local options = { padding = "same", stride = stride }
+      assert.same({ 2, 0, 4 }, gpu.conv(gpu.zeros { 2, 0, 2 }, gpu.ones { 4, 2, 2 }, options).shape)
+    end
+  end)
+
+  it("stores no padding that its strides pass over", function()
+    local options = { stride = 1 << 30, padding = 1 << 30 }
+    local result = gpu.conv(gpu.ones { 64, 2, 2 }, gpu.array { { { 1, 2 }, { 30, 40 } } }, options)
+    assert.same({ { 0 }, { 73 }, { 0 } }, result[64]:totable())
   end)
 
   it("says what is wrong with its arguments", function()
@@ -219,6 +229,8 @@ plain.on_cpu("gpu.conv", function()
     refuses("a list of 2, and not of 3", x, weights, { padding = { 1, 1, 1 } })
     refuses('zeros or "same"', x, weights, { padding = "valid" })
     refuses("a side of the weights", x, gpu.zeros { 6, 0, 3, 4 })
+    refuses("a bias is added", x, weights, gpu.zeros(6))
+    fails("options go in one table", function() gpu.conv(x, weights, nil, 2) end)
     refuses("out has the shape", x, weights, { out = x })
     refuses("the weights must be an array", x, { 1 })
   end)

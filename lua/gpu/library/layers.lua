@@ -7,7 +7,12 @@ local shifted_exponentials = require("gpu.library.statistics").shifted_exponenti
 
 local layers = {}
 
+local LARGEST_WINDOW = 1 << 30 -- each result goes through all of its own, padding included
+
 function layers.log_softmax(x, options)
+  if type(options) == "number" then
+    operands.fail("log_softmax", "the axis goes in its table of options: write { axis = %s }", options)
+  end
   options = operands.options(options, "axis, out")
   local axes = common.axes("log_softmax", x, options.axis or -1)
   local shifted, _, logarithm = shifted_exponentials(common.floats(x), axes)
@@ -56,7 +61,10 @@ end
 -- The size for each spatial axis, and the count of the axes before those.
 ---@return integer[], integer
 local function spatial(name, x, size)
-  local count = type(size) == "table" and math.max(#size, 1) or 2
+  local count = type(size) == "table" and #size or 2
+  if count == 0 then
+    operands.fail(name, "the size comes before the options, as a number or a list with one for each axis")
+  end
   if operands.array(name, x).ndim <= count then
     local advice = "channels come last, so for one channel write a:unsqueeze(-1); a list has a size for each axis"
     operands.fail(name, "%s lacks %d spatial axes and channels: %s", operands.show_shape(x.shape), count, advice)
@@ -87,13 +95,16 @@ end
 local function pooled(name, reduction, x, size, options, pad, dtype)
   options = operands.options(options, "stride, padding, out")
   local windows, shape = windows_of(name, x, size, options)
-  local area, are_apart, axes = 1, true, {}
+  local area, are_apart, axes = 1.0, true, {}
   for _, window in pairs(windows) do
     area, are_apart = area * window.size, are_apart and window.padding == 0 and window.stride >= window.size
   end
   if not are_apart then
+    if area > LARGEST_WINDOW then
+      operands.fail(name, "a window that is padded or overlaps holds at most 2^30 elements")
+    end
     local result = operands.result(name, options.out, shape, dtype, x)
-    require("gpu.library.resampling").pool(result, x, windows, pad, reduction == "mean" and area or nil)
+    require("gpu.library.resampling").pool(result, x, windows, pad, reduction == "mean" and math.floor(area) or nil)
     return operands.deliver(result, options.out)
   end
   for axis in ipairs(shape) do
