@@ -10,24 +10,25 @@ local operands = require "gpu.arrays.operands"
 
 local rearranging = {}
 
-local AREA, THREADS = 2048, 128
+local AREA <const> = 2048
 local MOST_JOINED = 3 -- pieces in one launch: each doubles the variants
 
 -- Tiles lie on the vectors of `out`, wherever the pieces start: a piece that is out of step is read by elements, which
 -- the cache serves far better than it would such writes. The grid starts after `skipped` tiles.
 local join = gpu.kernel(function(out, pieces, done, skipped, vector)
-  local i, side = skipped + gpu.bid(1), 2 * THREADS * gpu.constant(vector)
+  local i = skipped + gpu.bid(1)
+  vector = gpu.constant(vector)
   for _, x in ipairs(pieces) do
-    local before = (i - 1) * side - done
-    if before >= 0 and before + side <= #x then
+    local before = (i - 1) * AREA - done
+    if before >= 0 and before + AREA <= #x then
       if done % vector == 0 then
-        out:store(i, x:load_at(before // vector * vector + 1, side, { pad = 0 }))
+        out:store(i, x:load_at(before // vector * vector + 1, AREA, { pad = 0 }))
       else
-        out:store(i, x:load_at(before + 1, side, { pad = 0 }))
+        out:store(i, x:load_at(before + 1, AREA, { pad = 0 }))
       end
-    elseif before + side > 0 and before < #x then
+    elseif before + AREA > 0 and before < #x then
       local own = out:slice(1, done + 1, done + #x)
-      own:store_at(before + 1, x:load_at(before + 1, side, { pad = 0 }), { outside = "drop" })
+      own:store_at(before + 1, x:load_at(before + 1, AREA, { pad = 0 }), { outside = "drop" })
     end
     done = done + #x
   end
@@ -46,13 +47,13 @@ local function join_stretches(result, arrays, axis)
     if not is_line or x.dtype ~= result.dtype or x.device ~= result.device then return false end
     pieces[k] = line
   end
-  local done, side = 0, 2 * THREADS * vector
+  local done = 0
   for first = 2, #pieces, MOST_JOINED do
     local some, length = { table.unpack(pieces, first, math.min(first + MOST_JOINED - 1, #pieces)) }, 0
     for _, piece in ipairs(some) do
       length = length + #piece
     end
-    join:launch(gpu.cdiv(done + length, side) - done // side, pieces[1], some, done, done // side, vector)
+    join:launch(gpu.cdiv(done + length, AREA) - done // AREA, pieces[1], some, done, done // AREA, vector)
     done = done + length
   end
   return true

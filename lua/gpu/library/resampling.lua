@@ -130,7 +130,7 @@ local function patch_of_groups(out, x, cover, index)
     for axis, place in ipairs(places) do
       local side = axis >= rank - 1 and 2 or 1
       offsets[side] = offsets[side] + u32(place) * u32(cover.strides[axis])
-      if axis < rank then inside[side] = u32(place):lt(u32(cover.extents[axis])) & inside[side] end
+      if axis < rank then inside[side] = gpu.lt(u32(place), u32(cover.extents[axis])) & inside[side] end
     end
     local options = { pad = gpu.astype(pad or 0, x.dtype), mask = pad and inside[1] & inside[2] }
     return groups.bounded(x):gather(groups.indices(offsets[1] + offsets[2]), options)

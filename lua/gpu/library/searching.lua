@@ -101,7 +101,7 @@ local survey = gpu.kernel(function(bounds, x)
   local ends = gpu.stack { tile:max(), tile:min() }
   local whole = ends:astype "i64"
   is_odd = whole:ne(ends):any() | is_odd
-  bounds:atomic_max(gpu.arange(2), gpu.where(is_odd, math.maxinteger, whole ~ gpu.stack { 0, -1 }))
+  bounds:atomic_max(gpu.arange(2), gpu.where(is_odd, math.maxinteger, whole ~ gpu.arange(0, -1, -1)))
 end, { name = "survey" })
 
 -- Writes to one place would queue up, so a flag that is seen to be set is left alone.
