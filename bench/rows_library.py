@@ -27,8 +27,9 @@ def mask(draw):
 
 
 def unique(draw):
-    distinct = log_uniform(draw.rng, 16, draw.size)
-    x = torch.randint(distinct, [draw.side(draw.size // 4)], device=draw.device).to(draw.one_of(NUMBERS))
+    """Labels from a short range, or else measurements, which have to be sorted."""
+    distinct, spread = log_uniform(draw.rng, 16, draw.size), draw.rng.choice([1, 31.7])
+    x = (torch.randint(distinct, [draw.side(draw.size // 4)], device=draw.device) * spread).to(draw.one_of(NUMBERS))
     return Case("a:unique()", [x], torch.unique), {}
 
 

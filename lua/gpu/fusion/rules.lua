@@ -40,6 +40,7 @@ local THIN = 16 -- up to this many rows, each block of a product can afford to p
 ---@field nodes fusion.Node[]
 ---@field buffers fusion.Buffer[]
 ---@field call fusion.RecordedCall the one in hand
+---@field origins table<fusion.Buffer, { target: fusion.Region, origin: fusion.Region }>
 ---@field for_thin_products table<fusion.Buffer, boolean> whether only those read it
 
 ---@param shape integer[]
@@ -79,9 +80,21 @@ end
 
 local function is_region(x) return type(x) == "table" and x.buffer ~= nil end
 
+-- What a kernel is likely to read in place of the region, if that is elementwise work which it does on the way.
+local function origin_of(lowering, x)
+  local made = lowering.origins[x.buffer]
+  return made and regions.same(made.target, x) and made.origin or x
+end
+
 local function map(lowering, op, inputs, target)
+  lowering.origins[target.buffer] = nil
   for k, x in ipairs(inputs) do
-    if is_region(x) then inputs[k] = broadcast(x, target.shape) end
+    if is_region(x) then
+      inputs[k] = broadcast(x, target.shape)
+      if not lowering.origins[target.buffer] and regions.same_list(x.shape, target.shape) then
+        lowering.origins[target.buffer] = { target = target, origin = origin_of(lowering, x) }
+      end
+    end
   end
   return add(lowering, { kind = "map", op = op, shape = target.shape, inputs = inputs }, target)
 end
@@ -192,7 +205,7 @@ function RULES.reduction(lowering, call, x, axes, options)
     axis = axis_of(axis, rank)
     reduced[axis], length = x.shape[axis] > 1 or nil, length * x.shape[axis]
   end
-  local finds_place, parts = op:find "^arg", tiles.parts(x, reduced, length)
+  local finds_place, parts = op:find "^arg", tiles.parts(origin_of(lowering, x), reduced, length)
   if finds_place and (length == 1 or parts > 1 or next(reduced, (next(reduced)))) or parts > 1 and rank == 8 then
     return RULES.call(lowering, call)
   end
@@ -311,7 +324,7 @@ end
 ---@param one_by_one boolean every call is to run by itself
 ---@return fusion.Node[]
 return function(buffers, calls, one_by_one)
-  local lowering = { nodes = {}, buffers = buffers, for_thin_products = find_thin_operands(calls) }
+  local lowering = { nodes = {}, buffers = buffers, origins = {}, for_thin_products = find_thin_operands(calls) }
   for _, call in ipairs(calls) do
     lowering.call, call.node_count = call, 0
     for _, result in ipairs(call.results) do

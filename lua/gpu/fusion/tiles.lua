@@ -292,10 +292,16 @@ local function for_streaming(group, chosen, limits, loads)
   local held = hold_whole(group, chosen)
   local threads, each = block_for(group, chosen, held, run, loads)
   local left = max((on_gpu and each * threads or limits.area) // held, min(run, limits.whole // held), 1)
-  -- The innermost goes first, then those of the loop. On a GPU the last takes all that is left, which saves variants.
-  local waiting = { not sides[innermost] and innermost or nil }
+  -- The innermost go first, until they make a run, and then those of the loop. On a GPU the last takes all that is
+  -- left, which saves variants.
+  local waiting, inner, neighbours = {}, #order + 1, 1
+  repeat
+    inner = inner - 1
+    waiting[#waiting + 1], neighbours =
+      not sides[order[inner]] and order[inner] or nil, neighbours * group.extents[order[inner]]
+  until inner == 1 or neighbours >= limits.run
   for _, in_loop in ipairs { true, false } do
-    for k = #order - 1, 1, -1 do
+    for k = inner - 1, 1, -1 do
       if not sides[order[k]] and (chosen.looped[order[k]] or false) == in_loop then table.insert(waiting, order[k]) end
     end
   end
