@@ -3,33 +3,9 @@
 #include "cpu/access.h"
 #include "cpu/elements.h"
 
-enum { MOST_LINKS = 32, MOST_PORTS = 4 * MOST_LINKS };
-enum { LEAST_PIECE = 128, MOST_PIECE = 2048, CACHED_BYTES = MOST_LINKS * LEAST_PIECE * sizeof(Scalar) };
-
-// Where some links read or write. Scratch memory holds one piece, and the others hold the whole tile.
-typedef struct Port {
-  LoopOperand place;
-  int writer, last_reader; // links; there is no writer, -1, for what comes from before the chain
-  int readings;
-  bool scratch;
-} Port;
-
-typedef struct Call {
-  ElementLoop *loop;  // NULL if a later call does its work
-  Op op;              // if it is one operation of f32, and else OP_COUNT
-  uint8_t out, in[3]; // ports
-  uint8_t hints;      // for each strip
-  bool flat;          // its rows follow one another in every port
-} Call;
-
-typedef struct Chain {
-  int rows, columns, piece;
-  VECTOR(Port) ports;
-  VECTOR(Call) calls;
-  VECTOR(Storage *) buffers;
-  const TileAccess *store; // of the last link's result, or NULL
-  bool keeps;              // some other result, for later steps
-} Chain;
+enum { MOST_LINKS = MOST_ACTIONS / 4, MOST_PORTS = 4 * MOST_LINKS };
+enum { LEAST_PIECE = 128, MOST_PIECE = 2048, SCRATCH_BYTES = MOST_LINKS * LEAST_PIECE * sizeof(Scalar) };
+enum { CACHED_BYTES = 32 << 10 };
 
 // ---- Running
 
@@ -57,7 +33,10 @@ static void run_calls(const Chain *c, Thread *thread, const Strips *ports, int r
     Span span = {call->flat ? 1 : rows, call->flat ? rows * columns : columns, 0, 0};
     if (thread->first_foreseen != thread->end_foreseen)
       give_hints(thread, &span, (rows * columns + STRIP - 1) / STRIP * call->hints);
-    call->loop(&ports[call->out], &ports[call->in[0]], &ports[call->in[1]], &ports[call->in[2]], &span);
+    if (call->formula)
+      thread->loops->run_formula(call->formula, ports, &span);
+    else
+      call->loop(&ports[call->out], &ports[call->in[0]], &ports[call->in[1]], &ports[call->in[2]], &span);
   }
 }
 
@@ -81,10 +60,6 @@ static void run_pieces(const Chain *c, Thread *thread, Strips *ports, int rows, 
       run_calls(c, thread, ports, LESSER(height, rows - row), LESSER(width, end - column));
     }
   for (const struct Moving *m = moving; m < moving + count; m++) m->port->at = m->origin;
-}
-
-static Reach reach_of_rows(Rows rows, const RowsPart *part, int bytes) {
-  return reach_of(rows.first, 2, (I64[]){part->count, part->columns}, (I64[]){rows.pitch, bytes}, bytes);
 }
 
 // Whether the chain can compute only what the store keeps, and straight into its array.
@@ -192,6 +167,8 @@ static void choose_scratch(const StepPlanner *p, Chain *c) {
   }
 }
 
+static bool is_of_f32(const Call *call) { return call->entry && call->entry->from == DTYPE_F32; }
+
 // Has a call do the work of the one that gives its operand, if there is a loop for the two. That spares a store and a
 // load.
 static bool pair_up(const Loops *loops, Chain *c, int index, int operand) {
@@ -200,17 +177,26 @@ static bool pair_up(const Loops *loops, Chain *c, int index, int operand) {
   // A result that is kept may overwrite what the first call reads.
   if (!between->scratch || between->readings > 1 || (c->keeps && between->writer < index - 1)) return false;
   Call *first = &c->calls.items[between->writer];
-  bool swapped = operand == 1 && second->op == OP_SUB;
+  if (!is_of_f32(first) || !is_of_f32(second)) return false;
+  Op earlier = first->entry->op, later = second->entry->op;
+  bool swapped = operand == 1 && later == OP_SUB;
   const PairEntry *pair = loops->pairs;
-  while (pair->loop && (pair->first != first->op || pair->second != second->op || pair->swapped != swapped)) pair++;
+  while (pair->loop && (pair->first != earlier || pair->second != later || pair->swapped != swapped)) pair++;
   if (!pair->loop) return false;
-  *second = (Call){pair->loop, OP_COUNT, second->out, {first->in[0], first->in[1], second->in[!operand]}, .hints = 1};
+  *second = (Call){NULL,  pair->loop, NULL, second->out, {first->in[0], first->in[1], second->in[!operand]},
+                   index, .hints = 1};
   for (int i = 0; i < 2; i++) {
     Port *port = &c->ports.items[first->in[i]];
     port->last_reader = GREATER(port->last_reader, index);
   }
-  first->loop = NULL;
+  first->entry = NULL, first->loop = NULL, between->unused = true;
   return true;
+}
+
+// Elements of another size lie elsewhere in a piece, so they may not be written by a call that still reads the old.
+static bool can_follow(const Chain *c, const Port *port, const Port *holder) {
+  return holder->place.step == port->place.step ? holder->last_reader <= port->writer
+                                                : holder->last_reader < c->calls.items[port->writer].first;
 }
 
 // Gives each scratch port a place that is free from its writer to its last reader, and sizes the pieces.
@@ -221,21 +207,36 @@ static void place_scratch(StepPlanner *p, Chain *c) {
   for (Port *port = c->ports.items; port < c->ports.items + c->ports.count; port++) {
     widest = GREATER(widest, port->place.step / STRIP);
     others += !port->scratch && port->place.step;
-    if (!port->scratch || !c->calls.items[port->writer].loop) continue;
+    if (!port->scratch || port->unused) continue;
     int place = 0;
-    while (place < places &&
-           holders[place]->last_reader + (holders[place]->place.step != port->place.step) > port->writer)
-      place++;
+    while (place < places && !can_follow(c, port, holders[place])) place++;
     holders[place] = port, places = GREATER(places, place + 1);
     port->place.offset = (size_t)place;
   }
   for (c->piece = MOST_PIECE; c->piece > LEAST_PIECE && (size_t)((places + others) * c->piece) * widest > CACHED_BYTES;)
     c->piece /= 2;
-  if (c->calls.count == 1) c->piece = 2 * MOST_PIECE;
-  if (places && !p->scratch) p->scratch = new_slot(p, CACHED_BYTES);
+  if (!places) c->piece = 2 * MOST_PIECE;
+  if (places && !p->scratch) p->scratch = new_slot(p, SCRATCH_BYTES);
   for (Port *port = c->ports.items; port < c->ports.items + c->ports.count; port++)
-    if (port->scratch && c->calls.items[port->writer].loop)
+    if (port->scratch && !port->unused)
       port->place.offset = p->scratch + port->place.offset * (size_t)c->piece * widest;
+}
+
+// Each port costs time in every tile. What still names one that is dropped does not use it, and names the first.
+static void drop_unused_ports(Chain *c) {
+  uint8_t places[MOST_PORTS];
+  int count = 0;
+  for (int i = 0; i < c->ports.count; i++) {
+    places[i] = c->ports.items[i].unused ? 0 : (uint8_t)count;
+    if (!c->ports.items[i].unused) c->ports.items[count++] = c->ports.items[i];
+  }
+  c->ports.count = count;
+  for (Call *call = c->calls.items; call < c->calls.items + c->calls.count; call++) {
+    call->out = places[call->out];
+    for (int i = 0; i < 3; i++) call->in[i] = places[call->in[i]];
+    for (int i = 0; call->formula && i < call->formula->count; i++)
+      call->formula->actions[i].port = places[call->formula->actions[i].port];
+  }
 }
 
 static bool has_flat_rows(const Port *port) { return port->scratch || (!port->place.step && !port->place.pitch); }
@@ -245,17 +246,21 @@ void close_chain(StepPlanner *p) {
   if (!c) return;
   p->chain = NULL;
   choose_scratch(p, c);
+  join_into_formulas(p, c);
   for (int i = 0; i < c->calls.count; i++)
     if (!pair_up(p->program->loops, c, i, 0)) pair_up(p->program->loops, c, i, 1);
   place_scratch(p, c);
   int count = 0;
   for (int i = 0; i < c->calls.count; i++)
-    if (c->calls.items[i].loop) c->calls.items[count++] = c->calls.items[i];
+    if (c->calls.items[i].loop || c->calls.items[i].formula) c->calls.items[count++] = c->calls.items[i];
   c->calls.count = count;
+  drop_unused_ports(c);
   int64_t hints = 0, size = (int64_t)c->rows * c->columns;
   for (Call *call = c->calls.items; call < c->calls.items + c->calls.count; call++) {
     call->flat = has_flat_rows(&c->ports.items[call->out]);
     for (int i = 0; i < 3; i++) call->flat &= has_flat_rows(&c->ports.items[call->in[i]]);
+    for (int i = 0; call->formula && i < call->formula->count; i++)
+      call->flat &= has_flat_rows(&c->ports.items[call->formula->actions[i].port]);
     hints += call->hints;
   }
   for (int i = 0; i < c->buffers.count; i++) c->buffers.items[i]->chained = false, c->buffers.items[i]->port = 0;
@@ -315,8 +320,7 @@ static uint8_t find_port(StepPlanner *p, const LoopOperand *place) {
 
 static void add_call(StepPlanner *p, const Link *link) {
   Chain *c = p->chain;
-  Call call = {link->entry->loop, link->entry->from == DTYPE_F32 ? link->entry->op : OP_COUNT,
-               .hints = link->entry->slow ? SLOW_HINTS : 1};
+  Call call = {link->entry, link->entry->loop, .first = c->calls.count, .hints = link->entry->slow ? SLOW_HINTS : 1};
   for (int i = 0; i < 3; i++) {
     call.in[i] = i < link->count ? find_port(p, &link->operands[i]) : call.in[0];
     c->ports.items[call.in[i]].last_reader = c->calls.count;
@@ -327,6 +331,10 @@ static void add_call(StepPlanner *p, const Link *link) {
   PUSH(p->arena, c->calls, call);
 }
 
+Step step_of_link(StepPlanner *p, const Link *link) {
+  return (Step){run_link, .plan = arena_copy(p->arena, link, sizeof *link)};
+}
+
 static bool has_loan(const Link *link) {
   return link->operands[0].lent || link->operands[1].lent || link->operands[2].lent;
 }
@@ -335,7 +343,7 @@ void add_link(StepPlanner *p, const Link *link, bool joins) {
   int size = link->rows * link->columns;
   Chain *waiting = NULL;
   if (!joins && size <= STRIP && !has_loan(link)) {
-    add_step(p, (Step){run_link, .plan = arena_copy(p->arena, link, sizeof *link)}, size);
+    add_step(p, step_of_link(p, link), size);
     p->tail = 0;
     return;
   }

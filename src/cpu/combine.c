@@ -18,29 +18,41 @@ typedef struct Combine {
   int length, width, lanes, count;
   bool scans, reverse;
   RowLoop *rows;
-  Source source;     // of `rows`
+  Source source; // of `rows`
+  DType from, to;
+  size_t mask;       // if not 0, bools of which the first so many are true; only those of each row count
   ElementLoop *loop; // stands in for the region, if that is one operation
   Steps region;
   Track *tracks;
 } Combine;
 
+// ---- Running
+
+static bool is_identity(const Combine *c, const Lent *lent, const char *identity) {
+  if (c->from == c->to) return !memcmp(&lent->pad, identity, (size_t)c->source.bytes);
+  return scalar_read(c->from, &lent->pad).i == scalar_read(c->to, identity).i;
+}
+
 static bool run_rows(const Step *step, Thread *thread) {
   const Combine *c = step->plan;
   const Source *source = &c->source;
   char *out = thread->frame + step->out;
+  const char *identity = thread->frame + step->in[0], *mask = thread->frame + c->mask,
+             *hidden = c->mask ? memchr(mask, false, (size_t)c->length) : NULL;
+  int length = hidden ? (int)(hidden - mask) : c->length;
   RowsPart part;
-  if (!c->scans && source->loan && source_part_rows(source, thread, c->length, &part) && part.columns >= STRIP) {
+  if (!c->scans && source->loan && source_part_rows(source, thread, c->length, &part) &&
+      LESSER(part.columns, length) >= STRIP) {
     // Padding that is the identity is left out.
-    const Lent *lent = &AT(Lent, source->loan->slot);
-    if (lent->whole || !memcmp(&lent->pad, thread->frame + step->in[0], (size_t)source->bytes)) {
-      c->rows(out, part.rows, part.count, part.columns);
-      thread->loops->fill(out + part.count * source->bytes, (const char *)&lent->pad, source->bytes,
-                          c->width - part.count);
+    if ((part.count == c->width && part.columns >= length) || is_identity(c, &AT(Lent, source->loan->slot), identity)) {
+      int bytes = dtype_bytes(c->to);
+      c->rows(out, part.rows, part.count, LESSER(part.columns, length));
+      if (part.count < c->width) thread->loops->fill(out + part.count * bytes, identity, bytes, c->width - part.count);
       return true;
     }
   }
-  if (source->loan && c->length % STRIP) settle(source->loan, thread);
-  c->rows(out, source_rows(source, thread, c->length), c->width, c->length);
+  if (source->loan && (length % STRIP || !length)) settle(source->loan, thread);
+  c->rows(out, source_rows(source, thread, c->length), c->width, length);
   return true;
 }
 
@@ -100,12 +112,66 @@ static bool run_doubling_scan(const Step *step, Thread *thread) {
   return true;
 }
 
-static RowLoop *find_rows(const StepPlanner *p, Op op, Op combiner, DType dtype) {
-  if (combiner == OP_ADD) dtype = without_sign(dtype);
+static RowLoop *find_rows(const StepPlanner *p, const Node *node, DType from) {
+  Op combiner = ir_combiner(node);
+  DType to = node->operands[0]->type.dtype;
+  if (combiner == OP_ADD) from = without_sign(from), to = without_sign(to);
   for (const RowEntry *entry = p->program->loops->rows; entry->loop; entry++)
-    if (entry->op == op && entry->combiner == combiner && entry->dtype == dtype) return entry->loop;
+    if (entry->op == node->op && entry->combiner == combiner && entry->from == from && entry->to == to)
+      return entry->loop;
   return NULL;
 }
+
+// ---- What a reduction of rows does on its way
+
+static const Node *without_shaping(const Node *node) {
+  while (node->op == OP_BROADCAST || node->op == OP_RESHAPE) node = source_of(node);
+  return node;
+}
+
+// Whether it compares a count along one axis with one number, and so is true only at the start of that axis.
+static bool is_leading(const Node *mask) {
+  mask = without_shaping(mask);
+  if ((mask->op != OP_LE && mask->op != OP_LT) || without_shaping(mask->operands[1])->type.shape.rank) return false;
+  const Node *count = without_shaping(mask->operands[0]);
+  if (count->op == OP_ADD && ir_is_integer(count->operands[1], 1)) count = without_shaping(count->operands[0]);
+  if (count->op != OP_IOTA) return false;
+  int side = count->type.shape.sides[count->at.axis];
+  return shape_size(&count->type.shape) == side && shape_size(&mask->type.shape) == side;
+}
+
+// Whether it sets the end of each row to the reduction's identity.
+static bool hides_ends(StepPlanner *p, const Node *select, const Node *identity, int last) {
+  const Node *other = ir_as_constant(select->operands[2]);
+  if (!other || identity->op != OP_CONSTANT || other->at.constant.i != identity->at.constant.i ||
+      !is_leading(select->operands[0]))
+    return false;
+  Location mask = compact_value(lent_value_of(p, select->operands[0]));
+  int side = select->type.shape.sides[last];
+  return shape_size(&mask.shape) == side && mask.strides[last] == 1 &&
+         shape_size(&without_shaping(select->operands[0])->type.shape) == side;
+}
+
+bool leave_to_reduction(StepPlanner *p, const Node *node) {
+  Life *life = &p->lives[node->id];
+  const Node *user = life->user;
+  int last = node->type.shape.rank - 1;
+  while (last > 0 && node->type.shape.sides[last] == 1) last--;
+  if (life->uses != 1 || !user || user->op != OP_REDUCE || user->region != node->region || last < 0 ||
+      node->type.shape.sides[last] < STRIP || user->at.reverse || user->results.count != 1)
+    return false;
+  for (int axis = 0; axis <= last; axis++)
+    if (node->type.shape.sides[axis] > 1 && (user->at.axis_mask >> axis & 1) != (axis == last)) return false;
+  if (node->op != OP_CONVERT && (node->op != OP_SELECT || !hides_ends(p, node, user->operands[1], last))) return false;
+  Location tile = lent_value_of(p, node->operands[node->op == OP_SELECT]);
+  if (!find_rows(p, user, tile.dtype) || (node->op == OP_CONVERT && !dtype_is_float(tile.dtype))) return false;
+  if (node->op == OP_SELECT) keep_until(&p->values[node->operands[0]->id], life->last_use);
+  life->masks_rows = node->op == OP_SELECT;
+  bind_value(p, node, tile);
+  return true;
+}
+
+// ---- Planning
 
 static void plan_combining_region(StepPlanner *p, const Node *node, Combine *c, int useful) {
   const Region *region = node->regions[0];
@@ -138,7 +204,9 @@ static void plan_rows(StepPlanner *p, const Node *node, Combine *c) {
   in = permute_value(&in, order);
   if (!is_dense(&in) || c->length < STRIP) in = dense_value(p, in);
   c->source = source_at(&in);
-  Location out = new_value(p, in.dtype, node->op == OP_SCAN ? &in.shape : &node->results.items[0]->type.shape);
+  c->from = in.dtype, c->to = node->operands[0]->type.dtype;
+  if (p->lives[node->operands[0]->id].masks_rows) c->mask = value_of(p, node->operands[0]->operands[0]).offset;
+  Location out = new_value(p, c->to, node->op == OP_SCAN ? &in.shape : &node->results.items[0]->type.shape);
   size_t identity = value_of(p, node->operands[1]).offset;
   add_step(p, (Step){run_rows, out.offset, {identity}, c}, c->length * c->width);
   bind_value(p, node->results.items[0], dense_value(p, permute_value(&out, inverse)));
@@ -166,7 +234,7 @@ void plan_combine(StepPlanner *p, const Node *node) {
   // lie side by side are quicker to scan as rows.
   bool short_rows = c->length < STRIP / 2 && c->width >= STRIP && (scan || !is_power_of_two(c->length));
   if (!c->reverse && c->length > 1 && !short_rows && (trailing || (scan && c->width < STRIP)))
-    c->rows = find_rows(p, node->op, combiner, dtype);
+    c->rows = find_rows(p, node, lent_value_of(p, node->operands[0]).dtype);
   if (c->rows) {
     plan_rows(p, node, c);
     return;

@@ -169,6 +169,7 @@ INLINE F64 sticky_F64(I64 x) {
   SIGNED_ELEMENTS(X, I64, U64) \
   FLOAT_ELEMENTS(X, F32, f) \
   FLOAT_ELEMENTS(X, F64, ) \
+  X(HIGH_PRODUCT, U32, U32, (U64)a *b >> 32) \
   X(AND, BOOL, BOOL, (a & b)) \
   X(OR, BOOL, BOOL, a | b) \
   X(XOR, BOOL, BOOL, a ^ b) \

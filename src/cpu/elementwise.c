@@ -2,6 +2,8 @@
 #include "cpu/chain.h"
 #include "cpu/elements.h"
 
+enum { MOST_UNIFORM_BYTES = 512 << 10 };
+
 // ---- Running
 
 typedef struct Definition {
@@ -148,9 +150,38 @@ static Location place_result(StepPlanner *p, DType dtype, const Location *operan
   return out;
 }
 
+// Positions and masks that are the same for all blocks are computed once for a thread, while there is room.
+static bool is_for_setup(const StepPlanner *p, const Definition *d, const Location *operands) {
+  size_t bytes = (size_t)shape_size(&operands->shape) * dtype_bytes(d->to);
+  bool suits = d->link.entry && !dtype_is_float(d->from) && p->uniform_bytes + bytes <= MOST_UNIFORM_BYTES;
+  for (int i = 0; i < d->link.count; i++)
+    suits &= operands[i].uniform && (is_splat(&operands[i]) || is_dense(&operands[i]));
+  return suits && shape_size(&operands->shape) > 1;
+}
+
+static Location plan_in_setup(StepPlanner *p, Definition *d, const Location *operands) {
+  Link *link = &d->link;
+  link->rows = 1, link->columns = shape_size(&operands->shape);
+  for (int i = 0; i < 3; i++)
+    if (i >= link->count)
+      link->operands[i] = link->operands[0];
+    else if (is_splat(&operands[i]))
+      link->operands[i] = plan_strips(p, &operands[i], 0, 1);
+    else
+      as_rows(&operands[i], 0, &link->operands[i]);
+  size_t bytes = (size_t)link->columns * dtype_bytes(d->to);
+  p->uniform_bytes += bytes;
+  Location out = dense_at(&(Location){.offset = new_slot(p, bytes + STRIP * sizeof(Scalar)), .uniform = true}, d->to,
+                          &operands->shape);
+  as_rows(&out, 0, &link->out);
+  add_setup_step(p, step_of_link(p, link));
+  return out;
+}
+
 // The operands have one shape, and along no axis do they all repeat.
 static Location plan_compact(StepPlanner *p, Op op, DType dtype, Location *operands, int count) {
   Definition d = {op, operands[0].dtype, dtype, {find_entry(p, op, operands[0].dtype, dtype), .count = count}};
+  if (is_for_setup(p, &d, operands)) return plan_in_setup(p, &d, operands);
   Link *link = &d.link;
   int wanted = link->entry ? chain_columns(p, operands, count) : 0;
   int split = choose_split(operands, link, wanted), size = link->rows * link->columns;
@@ -230,7 +261,34 @@ static bool may_stay_bytes(const StepPlanner *p, const Node *node) {
          life->user->region == node->region && takes_bytes(p, life->user);
 }
 
-void plan_elementwise(StepPlanner *p, const Node *node) {
+// ---- Halves of products
+//
+// Hashes and random numbers multiply 32-bit words into 64 bits, only to take the halves. Such a product is never made.
+// Each half is computed from the words, which likewise need not be widened.
+
+static bool is_word(const Node *node) { return node->range.low >= 0 && node->range.high <= UINT32_MAX; }
+
+static bool is_halved(const StepPlanner *p, const Node *node) {
+  return node->op == OP_MUL && node->type.dtype == DTYPE_U64 && is_word(node->operands[0]) &&
+         is_word(node->operands[1]) && p->lives[node->id].half_uses == p->lives[node->id].uses &&
+         shape_size(&node->type.shape) >= STRIP;
+}
+
+static Location plan_half(StepPlanner *p, const Node *node) {
+  Location words[2];
+  for (int i = 0; i < 2; i++) words[i] = plan_conversion(p, lent_value_of(p, source_of(node)->operands[i]), DTYPE_U32);
+  return plan_operation(p, node->op == OP_SHR ? (Op)OP_HIGH_PRODUCT : OP_MUL, DTYPE_U32, words, 2);
+}
+
+static bool may_stay_words(const StepPlanner *p, const Node *node) {
+  const Life *life = &p->lives[node->id];
+  return node->type.dtype == DTYPE_U64 && shape_size(&node->type.shape) >= STRIP && life->uses == 1 && life->user &&
+         (life->user->op == OP_CONVERT || is_halved(p, life->user));
+}
+
+// ---- Nodes
+
+static Location plan_result(StepPlanner *p, const Node *node) {
   Location operands[3] = {0};
   int count = node->operand_count, first = node->op == OP_SELECT; // the loops take the condition last
   bool in_bytes = false;
@@ -246,5 +304,19 @@ void plan_elementwise(StepPlanner *p, const Node *node) {
     result.dtype = dtype;
   else if (node->op != OP_CONVERT)
     result = plan_operation(p, node->op, in_bytes && dtype == DTYPE_I32 ? DTYPE_U8 : dtype, operands, count);
-  bind_value(p, node, result.dtype == DTYPE_U8 && may_stay_bytes(p, node) ? result : plan_conversion(p, result, dtype));
+  return result;
+}
+
+void plan_elementwise(StepPlanner *p, const Node *node) {
+  if (is_halved(p, node)) {
+    for (int i = 0; i < 2; i++) {
+      Location word = value_of(p, node->operands[i]);
+      keep_until(&word, p->lives[node->id].last_use);
+    }
+    return;
+  }
+  Location result = is_halved(p, source_of(node)) ? plan_half(p, node) : plan_result(p, node);
+  bool stays =
+      result.dtype == DTYPE_U8 ? may_stay_bytes(p, node) : result.dtype == DTYPE_U32 && may_stay_words(p, node);
+  bind_value(p, node, stays ? result : plan_conversion(p, result, node->type.dtype));
 }

@@ -35,20 +35,31 @@ INLINE F32 unless(bool vanishes, F32 x) { return F32_of_bits(bits_of_F32(x) & -(
 #define EXP_TERMS 0.5f, 0.166665766f, 0.0416665541f, 0.00836324667f, 0.00139262681f
 #define EXP2_TERMS 1, 0.693147188f, 0.240226508f, 0.0555035711f, 0.00961808256f, 0.00133908634f, 1.54531629e-4f
 
-// For -104 <= x <= 89, or NaN.
-INLINE F32 exp_in_range(F32 x) {
-  F32 rounded = MULTIPLY_ADD(x, (F32)M_LOG2E, ROUNDER), n = rounded - ROUNDER;
-  F32 r = MULTIPLY_ADD(n, -LN2_LOW, MULTIPLY_ADD(n, -LN2_HIGH, x));
+// Likewise, if that is known to be normal.
+INLINE F32 scale_to_normal(F32 x, F32 rounded) { return F32_of_bits(bits_of_F32(x) + (bits_of_F32(rounded) << 23)); }
+
+INLINE F32 exp_turns(F32 x) { return MULTIPLY_ADD(x, (F32)M_LOG2E, ROUNDER); }
+
+// exp(x) / 2^n, given n + ROUNDER.
+INLINE F32 exp_rest(F32 x, F32 rounded) {
+  F32 n = rounded - ROUNDER, r = MULTIPLY_ADD(n, -LN2_LOW, MULTIPLY_ADD(n, -LN2_HIGH, x));
   F32 rest = POLYNOMIAL(r, EXP_TERMS);
-  return scale(1 + MULTIPLY_ADD(rest, r * r, r), rounded);
+  return 1 + MULTIPLY_ADD(rest, r * r, r);
 }
+
+// For -104 <= x <= 89, or NaN.
+INLINE F32 exp_in_range(F32 x) { return scale(exp_rest(x, exp_turns(x)), exp_turns(x)); }
+
+// For |x| <= 86.
+INLINE F32 exp_normal(F32 x) { return scale_to_normal(exp_rest(x, exp_turns(x)), exp_turns(x)); }
 
 INLINE F32 exp_F32(F32 x) { return unless(x < -104, exp_in_range(unless(x < -104, LESSER(89, x)))); }
 
+INLINE F32 exp2_rest(F32 x) { return POLYNOMIAL(x - (x + ROUNDER - ROUNDER), EXP2_TERMS); }
+
 INLINE F32 exp2_F32(F32 x) {
-  F32 bounded = unless(x < -150, LESSER(129, x)), rounded = bounded + ROUNDER, r = bounded - (rounded - ROUNDER);
-  F32 power = POLYNOMIAL(r, EXP2_TERMS);
-  return unless(x < -150, scale(power, rounded));
+  F32 bounded = unless(x < -150, LESSER(129, x));
+  return unless(x < -150, scale(exp2_rest(bounded), bounded + ROUNDER));
 }
 
 // x is 2^exponent * (1 + f), and log(1 + f) is f - shortfall.
@@ -56,8 +67,7 @@ typedef struct Logarithm {
   F32 exponent, f, shortfall;
 } Logarithm;
 
-INLINE Logarithm split_logarithm(F32 x) {
-  bool subnormal = x < 0x1p-126f;
+INLINE Logarithm split_logarithm(F32 x, bool subnormal) {
   U32 root_half = 0x3f3504f3, bits = bits_of_F32(x * (subnormal ? 0x1p23f : 1)) - root_half;
   F32 f = F32_of_bits((bits & 0x7fffff) + root_half) - 1;
   // log(1 + f) = 2 atanh(s), and 2s = f - s f.
@@ -72,14 +82,21 @@ INLINE F32 finish_logarithm(F32 x, F32 y) {
   return x < 0 ? NAN : y;
 }
 
-INLINE F32 log_F32(F32 x) {
-  Logarithm l = split_logarithm(x);
-  return finish_logarithm(x, MULTIPLY_ADD(l.exponent, LN2_HIGH, l.f - MULTIPLY_ADD(l.exponent, -LN2_LOW, l.shortfall)));
+INLINE F32 log_of_split(Logarithm l) {
+  return MULTIPLY_ADD(l.exponent, LN2_HIGH, l.f - MULTIPLY_ADD(l.exponent, -LN2_LOW, l.shortfall));
 }
 
+INLINE F32 log_F32(F32 x) { return finish_logarithm(x, log_of_split(split_logarithm(x, x < 0x1p-126f))); }
+
 INLINE F32 log2_F32(F32 x) {
-  Logarithm l = split_logarithm(x);
+  Logarithm l = split_logarithm(x, x < 0x1p-126f);
   return finish_logarithm(x, (F32)(((F64)l.f - l.shortfall) * M_LOG2E + l.exponent));
+}
+
+// For an x whose sign is clear. NaN gives the limit.
+INLINE F32 at_most(F32 x, F32 limit) {
+  I32 bits = (I32)bits_of_F32(x), most = (I32)bits_of_F32(limit);
+  return F32_of_bits((U32)LESSER(bits, most));
 }
 
 #define TANH_TERMS -0.333333289f, 0.133327697f, -0.0538509096f, 0.020997179f, -0.00609671416f
@@ -87,19 +104,19 @@ INLINE F32 log2_F32(F32 x) {
 INLINE F32 tanh_F32(F32 x) {
   F32 size = fabsf(x), z = size * size;
   F32 rest = z * POLYNOMIAL(z, TANH_TERMS);
-  F32 near = MULTIPLY_ADD(rest, size, size), far = 1 - 2 / (exp_in_range(LESSER(20, 2 * size)) + 1);
-  return copysignf(size < 0.625f ? near : far, x);
+  F32 near = MULTIPLY_ADD(rest, size, size), far = 1 - 2 / (exp_normal(at_most(2 * size, 20)) + 1);
+  return copysignf(size >= 0.625f ? far : near, x);
 }
 
 INLINE F32 erf_F32(F32 x) {
-  F32 size = LESSER(4, fabsf(x)), z = size * size;
+  F32 size = at_most(fabsf(x), 4), z = x * x;
   F32 rest = POLYNOMIAL(z, 0.128379166f, -0.376126267f, 0.112835947f, -0.026854212f, 0.00518908742f, -8.01686428e-4f,
                         7.87587505e-5f);
   // log(erfc(x)) + x^2
   F32 tail = POLYNOMIAL(size - 1, -0.849605507f, -0.6389677f, 0.156895258f, -0.0415757404f, 0.010077808f,
                         -0.00205430096f, 3.20239567e-4f, -3.29608314e-5f, 1.63715142e-6f);
-  F32 near = MULTIPLY_ADD(rest, size, size), far = 1 - exp_in_range(MULTIPLY_ADD(-size, size, tail));
-  return copysignf(size < 1 ? near : far, x);
+  F32 near = MULTIPLY_ADD(rest, size, size), far = 1 - exp_normal(MULTIPLY_ADD(-size, size, tail));
+  return copysignf(fabsf(x) >= 1 ? far : near, x);
 }
 
 // Beyond this the two parts of pi / 2 below are too few.
@@ -199,10 +216,7 @@ INLINE F32 pow_F32(F32 x, F32 y) { return (F32)exp_F64(GREATER(-110, y * log_in_
 
 // In the form of ELEMENTS.
 #define FUNCTIONS(X) \
-  X(EXP, F32, F32, exp_F32(a)) \
-  X(EXP2, F32, F32, exp2_F32(a)) \
   X(EXPM1, F32, F32, expm1_F32(a)) \
-  X(LOG, F32, F32, log_F32(a)) \
   X(LOG2, F32, F32, log2_F32(a)) \
   X(LOG1P, F32, F32, log1p_F32(a)) \
   X(TANH, F32, F32, tanh_F32(a)) \
@@ -211,6 +225,13 @@ INLINE F32 pow_F32(F32 x, F32 y) { return (F32)exp_F64(GREATER(-110, y * log_in_
   X(EXP2, F64, F64, exp2_F64(a)) \
   X(LOG, F64, F64, log_F64(a)) \
   X(TANH, F64, F64, tanh_F64(a))
+
+// X(operation, expression, a shorter one with the same bits, a u32 that is at most the limit where that holds, the
+// limit)
+#define SHORTENED_FUNCTIONS(X) \
+  X(EXP, exp_F32(a), exp_normal(a), bits_of_F32(fabsf(a)), bits_of_F32(86)) \
+  X(EXP2, exp2_F32(a), scale_to_normal(exp2_rest(a), a + ROUNDER), bits_of_F32(fabsf(a)), bits_of_F32(125)) \
+  X(LOG, log_F32(a), log_of_split(split_logarithm(a, false)), bits_of_F32(a) - 0x800000, 0x7effffff)
 
 // X(operation, expression, whether that holds for a and b, the C library's for where it does not), all of f32
 #define PARTIAL_FUNCTIONS(X) \

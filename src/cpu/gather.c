@@ -89,7 +89,11 @@ typedef struct Scattered {
 // How many of the first offsets are those of neighbours.
 INLINE int count_neighbours(const I64 *offsets, int count, size_t bytes) {
   if (*offsets < FAR_OUTSIDE) return 0;
-  int i = 1;
+  int i = 0;
+  for (I64 differs = 0; i + STRIP <= count; i += STRIP) {
+    for (int j = 0; j < STRIP; j++) differs |= offsets[i + j] ^ (*offsets + (i + j) * (I64)bytes);
+    if (differs) break;
+  }
   while (i < count && offsets[i] == *offsets + i * (I64)bytes) i++;
   return i;
 }
@@ -147,9 +151,7 @@ INLINE void move_rows(const Scattered *s, const Thread *thread, RowsPart part, c
 
 // Whether a gather can write there while it reads its view.
 static bool can_write(const Scattered *s, const FrameView *view, const RowsPart *part) {
-  Reach written =
-      reach_of(part->rows.first, 2, (I64[]){part->count, part->columns}, (I64[]){part->rows.pitch, s->bytes}, s->bytes);
-  return !reaches_meet(written, reach_of_view(view, s->rank, s->bytes));
+  return !reaches_meet(reach_of_rows(part->rows, part, s->bytes), reach_of_view(view, s->rank, s->bytes));
 }
 
 static bool run_scattered(const Step *step, Thread *thread) {

@@ -4,7 +4,7 @@
 
 int scalar_code(const ElementEntry *entry) {
   static const ElementEntry scalars[] = {
-#define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, NULL, false},
+#define X(op, From, To, expression) {(Op)OP_##op, DTYPE_##From, DTYPE_##To, NULL, false},
       ELEMENTS(X)
 #undef X
   };

@@ -78,4 +78,8 @@ static inline Reach reach_of(const char *first, int rank, const int64_t *sides, 
   return reach;
 }
 
+static inline Reach reach_of_rows(Rows rows, const RowsPart *part, int bytes) {
+  return reach_of(rows.first, 2, (int64_t[]){part->count, part->columns}, (int64_t[]){rows.pitch, bytes}, bytes);
+}
+
 static inline bool reaches_meet(Reach a, Reach b) { return a.low < b.high && b.low < a.high; }

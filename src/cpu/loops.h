@@ -81,6 +81,10 @@ typedef struct Listed {
 #define OUTSIDE (-((int64_t)1 << 59))
 #define FAR_OUTSIDE (OUTSIDE / 2)
 
+// Operations that the IR lacks: the upper half of a product of u32s; and a * b + c, a * b - c and c - a * b, in which
+// the product is rounded.
+enum { OP_HIGH_PRODUCT = OP_COUNT + 1, OP_ADD_TO_PRODUCT, OP_TAKE_FROM_PRODUCT, OP_TAKE_PRODUCT };
+
 typedef struct ElementEntry {
   Op op;
   DType from, to;
@@ -95,9 +99,34 @@ typedef struct PairEntry {
   ElementLoop *loop;
 } PairEntry;
 
+// A formula is a list of actions on a value that is held in registers. An action replaces that with the result of an
+// operation, which `holds` it as some of its operands and reads the rest. A conversion that holds none loads a value,
+// and a STORE stores it.
+typedef enum Holds { HOLDS_FIRST, HOLDS_SECOND, HOLDS_THIRD, HOLDS_ALL, HOLDS_NONE } Holds;
+
+typedef struct ActionEntry {
+  Op op;
+  DType from, to;
+  int count; // of operands
+  Holds holds;
+} ActionEntry;
+
+// There is one for each operand that is read, and at least one.
+typedef struct Action {
+  uint8_t entry, port;
+  uint8_t local; // if not 0, the value never leaves the formula, and waits in that place of its own instead
+} Action;
+
+enum { MOST_ACTIONS = 256, MOST_LOCALS = 16 };
+typedef struct Formula {
+  Action *actions;
+  int count;
+  int hints; // for each strip
+} Formula;
+
 typedef struct RowEntry {
   Op op, combiner; // REDUCE or SCAN, and with what
-  DType dtype;
+  DType from, to;
   RowLoop *loop;
 } RowEntry;
 
@@ -126,6 +155,10 @@ typedef struct Loops {
   void (*transpose)(char *to, const char *from, const Listed *rows, const Listed *columns, int bytes);
   // Each index times the stride, or OUTSIDE if it is not below the extent.
   void (*offsets)(int64_t *out, const int64_t *indices, int count, int64_t extent, int64_t stride);
+  // NULL where formulas would not pay, as they do not for rows of less than `formula_columns`.
+  void (*run_formula)(const Formula *formula, const Strips *ports, const Span *span);
+  const ActionEntry *actions; // ends with a count of 0
+  int formula_columns;
 } Loops;
 
 extern const Loops loops_baseline, loops_avx2, loops_avx512;

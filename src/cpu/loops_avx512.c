@@ -12,6 +12,16 @@
 #define FIRST_WORDS(bytes) (__mmask16)((1u << (bytes) / 4) - 1)
 #define LOAD_PART(vector, from, bytes) ((vector) = (__typeof__(vector))_mm512_maskz_loadu_ps(FIRST_WORDS(bytes), from))
 #define STORE_PART(to, vector, bytes) _mm512_mask_storeu_ps(to, FIRST_WORDS(bytes), (__m512)(vector))
+#define X86(name) _mm512_##name
+#define BLEND(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
+#define LOAD_BYTES(from) _mm_loadu_si128((const void *)(from))
+#define LOAD_HALVES(from) _mm256_loadu_si256((const void *)(from))
+#define STORE_BYTES(to, v) \
+  (_mm_storeu_si128((void *)(to), _mm512_cvtepi32_epi8((v)[0])), \
+   _mm_storeu_si128((void *)((to) + 16), _mm512_cvtepi32_epi8((v)[1])))
+#define STORE_HALVES(to, v) \
+  (_mm256_storeu_si256((void *)(to), _mm512_cvtepi32_epi16((v)[0])), \
+   _mm256_storeu_si256((void *)((to) + 32), _mm512_cvtepi32_epi16((v)[1])))
 
 #include "cpu/functions.h"
 

@@ -1,7 +1,7 @@
 // Defines LOOPS, a Loops. The includer also gives TARGET, the attribute that names the instruction set; VECTOR_BYTES
 // and VECTOR_REGISTERS; MULTIPLY_ADD and MULTIPLY_ADD_DOUBLES; and MULTIPLY_ADD_F32 and MULTIPLY_ADD_F64 for whole
 // vectors. OWN_ELEMENTS lists the elementwise loops that it writes better than a compiler does. It may give LOAD_PART
-// and STORE_PART.
+// and STORE_PART, and what loops_registers.h needs.
 #include "cpu/functions.h"
 #include "cpu/loops.h"
 
@@ -55,6 +55,9 @@ COUNTING(U64)
 
 // clang-format off
 #include "cpu/loops_elements.h"
+#ifdef X86
+#include "cpu/loops_registers.h"
+#endif
 #include "cpu/loops_moves.h"
 #include "cpu/loops_rows.h"
 #include "cpu/loops_matrix.h"
@@ -75,5 +78,10 @@ const Loops LOOPS = {
     fill,
     copy,
     transpose,
-    offsets,
+    .offsets = offsets,
+#ifdef X86
+    run_formula,
+    actions,
+    HELD_STRIPS *STRIP,
+#endif
 };

@@ -25,9 +25,11 @@ TARGET INLINE uintptr_t take_hints(uintptr_t hint, uintptr_t step, int count) {
       } \
   }
 
+// A short body is unrolled, once the vectoriser has seen it.
+#define EACH_ELEMENT_true INDEPENDENT for (int j = 0; j < STRIP; j++)
+#define EACH_ELEMENT_false _Pragma("GCC unroll 8") EACH_ELEMENT_true
 #define DEFINE_LOOP(op, From, To, expression, slow) \
-  DEFINE_STRIPS(op##_##From##_##To, To, slow, \
-                INDEPENDENT for (int j = 0; j < STRIP; j++) APPLY_ELEMENT(From, To, expression, to, x, y, z, j);)
+  DEFINE_STRIPS(op##_##From##_##To, To, slow, EACH_ELEMENT_##slow APPLY_ELEMENT(From, To, expression, to, x, y, z, j);)
 #define X(op, From, To, expression) DEFINE_LOOP(op, From, To, expression, false)
 ELEMENTS(X)
 #undef X
@@ -53,6 +55,33 @@ LIBRARY_FUNCTIONS(X)
   } \
   DEFINE_STRIPS(op##_F32_F32, F32, true, op##_strip((F32 *)to, (F32 *)x, (F32 *)y);)
 PARTIAL_FUNCTIONS(X)
+#undef X
+
+// Whether no lane of a comparison's result is true.
+#ifndef IS_NOWHERE
+#define IS_NOWHERE(mask) (!memcmp(&(mask), &(__typeof__(mask)){0}, sizeof(mask)))
+#endif
+
+#define X(op, expression, shorter, measure, limit) \
+  TARGET INLINE bool is_usual_for_##op(const F32 *x) { \
+    enum { LANES = VECTOR_BYTES / sizeof(U32) }; \
+    U32 worst[LANES]; \
+    _Pragma("GCC unroll 1") for (int j = 0; j < LANES; j++) { \
+      U32 most = 0; \
+      UNROLL for (int i = 0; i < STRIP; i += LANES) { \
+        F32 a = x[i + j]; \
+        most = GREATER(most, measure); \
+      } \
+      worst[j] = most > (limit) ? UINT32_MAX : 0; \
+    } \
+    long long __attribute__((vector_size(VECTOR_BYTES))) unusual; \
+    memcpy(&unusual, worst, sizeof unusual); \
+    return IS_NOWHERE(unusual); \
+  } \
+  DEFINE_STRIPS(op##_F32_F32, F32, true, \
+                if (is_usual_for_##op((F32 *)x)) EACH_ELEMENT_false APPLY_ELEMENT(F32, F32, shorter, to, x, y, z, j); \
+                else EACH_ELEMENT_true APPLY_ELEMENT(F32, F32, expression, to, x, y, z, j);)
+SHORTENED_FUNCTIONS(X)
 #undef X
 
 // The includer's own statements do a vector of the wider dtype at a time, from `a`, `b` and `c` to `result`. A
@@ -83,11 +112,14 @@ static const ElementEntry elements[] = {
 #define X(op, From, To, slow, ...) {OP_##op, DTYPE_##From, DTYPE_##To, own_##op##_##From##_##To, slow},
         OWN_ELEMENTS(X)
 #undef X
-#define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, true},
-            FUNCTIONS(X) LIBRARY_FUNCTIONS(X)
+#define X(op, ...) {OP_##op, DTYPE_F32, DTYPE_F32, op##_F32_F32, true},
+            SHORTENED_FUNCTIONS(X)
 #undef X
-#define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, false},
-                ELEMENTS(X){0},
+#define X(op, From, To, expression) {OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, true},
+                FUNCTIONS(X) LIBRARY_FUNCTIONS(X)
+#undef X
+#define X(op, From, To, expression) {(Op)OP_##op, DTYPE_##From, DTYPE_##To, op##_##From##_##To, false},
+                    ELEMENTS(X){0},
 #undef X
 };
 

@@ -109,7 +109,7 @@ TARGET static void copy_short_rows(char *to, const char *from, CopyAxis rows, si
 #define LISTED_ROW(i) rows->offsets[i]
 #define LISTED_COLUMN(j) columns->offsets[j]
 
-// Such as planes into pixels.
+// Such as planes into pixels, or one plane into all their channels.
 #define INTERLEAVE(T, COUNT) \
   if (side == (COUNT) && columns.side == (COUNT) && rows.to == (COUNT) * sizeof(T) && rows.side >= STRIP) { \
     INDEPENDENT for (I64 i = 0; i < rows.side; i++) { \
@@ -171,7 +171,8 @@ TARGET static void transpose(char *to, const char *from, const Listed *rows, con
 TARGET static void copy(char *to, const char *from, const CopyAxis *rows, const CopyAxis *columns, int bytes,
                         bool streams) {
   size_t length = (size_t)(columns->side * bytes);
-  if (columns->to != bytes || (columns->from && columns->from != bytes))
+  bool repeats_each = !columns->from && columns->side <= 4 && rows->from == bytes && rows->to == (I64)length;
+  if (columns->to != bytes || (columns->from && columns->from != bytes) || repeats_each)
     BY_SIZE(bytes, copy_apart)(to, from, *rows, *columns);
   else if (!columns->from)
     BY_SIZE(bytes, fill_rows)(to, from, *rows, length);

@@ -8,64 +8,148 @@ enum { RUN = 16 * STRIP };
 #define EITHER(a, b) ((a) | (b))
 #define BOTH(a, b) ((a) & (b))
 
-// X(combiner, dtype, function, identity)
+// X(combiner, dtype of the elements, that of the result, function, identity, how a row is brought down to a strip)
+#define FLOAT_REDUCTIONS(X, From) \
+  X(ADD, From, F32, PLUS, 0, IN_RUNS) \
+  X(MIN, From, F32, min_F32, INFINITY, BY_BITS) \
+  X(MAX, From, F32, max_F32, -INFINITY, BY_BITS)
 #define REDUCTIONS(X) \
-  X(ADD, F32, PLUS, 0) \
-  X(MIN, F32, min_F32, INFINITY) \
-  X(MAX, F32, max_F32, -INFINITY) \
-  X(ADD, F64, PLUS, 0) \
-  X(MIN, F64, min_F64, INFINITY) \
-  X(MAX, F64, max_F64, -INFINITY) \
-  X(ADD, U32, PLUS, 0) \
-  X(MIN, I32, LESSER, INT32_MAX) \
-  X(MAX, I32, GREATER, INT32_MIN) \
-  X(ADD, U64, PLUS, 0) \
-  X(OR, BOOL, EITHER, 0) \
-  X(AND, BOOL, BOTH, 1)
+  FLOAT_REDUCTIONS(X, F32) \
+  FLOAT_REDUCTIONS(X, F16) \
+  FLOAT_REDUCTIONS(X, BF16) \
+  X(ADD, F64, F64, PLUS, 0, IN_RUNS) \
+  X(MIN, F64, F64, min_F64, INFINITY, IN_RUNS) \
+  X(MAX, F64, F64, max_F64, -INFINITY, IN_RUNS) \
+  X(ADD, U32, U32, PLUS, 0, IN_RUNS) \
+  X(MIN, I32, I32, LESSER, INT32_MAX, IN_RUNS) \
+  X(MAX, I32, I32, GREATER, INT32_MIN, IN_RUNS) \
+  X(ADD, U64, U64, PLUS, 0, IN_RUNS) \
+  X(OR, BOOL, BOOL, EITHER, 0, IN_RUNS) \
+  X(AND, BOOL, BOOL, BOTH, 1, IN_RUNS)
 
 // Kept a loop until the vectoriser has seen it.
 #define EACH_LANE(count) _Pragma("GCC unroll 4") for (int j = 0; j < (count); j++)
 
-// Each row is first brought down to a strip, and is read past its end only if it is shorter than one. Then neighbours
-// are combined, in this many elements of several rows at once, until one is left of each.
-enum { FOLDED = 32 * STRIP };
+// Reads a strip into the result's dtype. Left to itself, a compiler would copy it in halves of vectors, for which the
+// next load of a whole one has to wait.
+#define READ_STRIP(T, to, From, from) \
+  do { \
+    enum { LANES = LESSER(VECTOR_BYTES / sizeof(T), STRIP) }; \
+    typedef T Vector __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T)))); \
+    UNROLL for (int k = 0; k < STRIP; k += LANES) * (Vector *)((to) + k) = VECTOR_OF_##From((from) + k); \
+  } while (0)
+#define VECTOR_OF_F32(from) *(const Vector *)(from)
+#define VECTOR_OF_F64 VECTOR_OF_F32
+#define VECTOR_OF_U32 VECTOR_OF_F32
+#define VECTOR_OF_I32 VECTOR_OF_F32
+#define VECTOR_OF_U64 VECTOR_OF_F32
+#define VECTOR_OF_BOOL VECTOR_OF_F32
+#ifdef X86
+#define VECTOR_OF_F16(from) (Vector) fetch((const char *)(from), DTYPE_F16)
+#define VECTOR_OF_BF16(from) (Vector) fetch((const char *)(from), DTYPE_BF16)
+#else
+#define FOUR(widen, from) \
+  (Vector) { widen((from)[0]), widen((from)[1]), widen((from)[2]), widen((from)[3]) }
+#define WIDEN_F16(code) widen_float(code, 16, 10, 0x7c00, true)
+#define WIDEN_BF16(code) F32_of_bits((U32)(code) << 16)
+#define VECTOR_OF_F16(from) FOUR(WIDEN_F16, from)
+#define VECTOR_OF_BF16(from) FOUR(WIDEN_BF16, from)
+#endif
 
-#define X(combiner, T, COMBINE, identity) \
-  TARGET INLINE void run_##combiner##_##T(T *restrict out, const T *restrict in, int count) { \
-    T lanes[STRIP]; \
+// These two define a function that brings a row of a strip or more down to a strip.
+#define IN_RUNS(name, combiner, From, T, COMBINE, identity) \
+  TARGET INLINE void run_##name(T *restrict lanes, const From *restrict in, int count) { \
+    READ_STRIP(T, lanes, From, in); \
+    for (; count >= 2 * STRIP; count -= STRIP, in += STRIP) { \
+      T next[STRIP]; \
+      READ_STRIP(T, next, From, in + STRIP); \
+      EACH_LANE(STRIP) lanes[j] = COMBINE(lanes[j], next[j]); \
+    } \
+    if (count == STRIP) return; \
+    T last[STRIP]; \
+    READ_STRIP(T, last, From, in + count - STRIP); \
     EACH_LANE(STRIP) { \
-      T next = in[j]; \
-      lanes[j] = j < count ? next : (identity); \
+      T element = last[j]; \
+      last[j] = count - STRIP + j >= STRIP ? element : (identity); \
     } \
-    for (; count >= 2 * STRIP; count -= STRIP, in += STRIP) \
-      EACH_LANE(STRIP) lanes[j] = COMBINE(lanes[j], in[STRIP + j]); \
-    if (count > STRIP) EACH_LANE(STRIP) { \
-        T next = in[count - STRIP + j]; \
-        next = count - STRIP + j >= STRIP ? next : (identity); \
-        lanes[j] = COMBINE(lanes[j], next); \
-      } \
-    EACH_LANE(STRIP) out[j] = lanes[j]; \
+    EACH_LANE(STRIP) lanes[j] = COMBINE(lanes[j], last[j]); \
   } \
-  TARGET static void runs_##combiner##_##T(T *restrict out, const T *restrict in, int count) { \
-    if (count <= RUN) { \
-      run_##combiner##_##T(out, in, count); \
-      return; \
-    } \
+  TARGET static void runs_##name(T *restrict out, const From *restrict in, int count) { \
     int half = count / (2 * STRIP) * STRIP; \
-    T later[STRIP]; \
-    runs_##combiner##_##T(out, in, half); \
-    runs_##combiner##_##T(later, in + half, count - half); \
-    EACH_LANE(STRIP) out[j] = COMBINE(out[j], later[j]); \
+    T earlier[STRIP], later[STRIP]; \
+    if (count - half <= RUN) \
+      run_##name(earlier, in, half), run_##name(later, in + half, count - half); \
+    else \
+      runs_##name(earlier, in, half), runs_##name(later, in + half, count - half); \
+    EACH_LANE(STRIP) out[j] = COMBINE(earlier[j], later[j]); \
   } \
-  TARGET static void reduce_##combiner##_##T(char *out, Rows in, int rows, int columns) { \
+  TARGET INLINE void name(T *restrict out, const From *restrict in, int count) { \
+    if (count <= RUN) \
+      run_##name(out, in, count); \
+    else \
+      runs_##name(out, in, count); \
+  }
+
+// As signed integers, floats with no sign are in their order, and come after those with one, which are in reverse. So
+// three extremes of the bits give both of the floats', and any NaN, for less than max_F32 takes.
+#define BY_BITS(name, combiner, From, T, COMBINE, identity) \
+  TARGET INLINE void name(F32 *restrict out, const From *restrict in, int count) { \
+    I32 highest[STRIP / 2], lowest[STRIP / 2]; \
+    U32 highest_unsigned[STRIP / 2]; \
+    EACH_LANE(STRIP / 2) highest[j] = INT32_MIN, lowest[j] = INT32_MAX, highest_unsigned[j] = 0; \
+    for (int done = 0; done < count; done += STRIP) { \
+      F32 next[STRIP]; \
+      READ_STRIP(F32, next, From, in + LESSER(done, count - STRIP)); \
+      _Pragma("GCC unroll 2") for (int j = 0; j < STRIP / 2; j++) { \
+        I32 a = (I32)bits_of_F32(next[j]), b = (I32)bits_of_F32(next[STRIP / 2 + j]); \
+        I32 high = GREATER(a, b), low = LESSER(a, b); \
+        U32 high_unsigned = GREATER((U32)a, (U32)b); \
+        highest[j] = GREATER(highest[j], high), lowest[j] = LESSER(lowest[j], low); \
+        highest_unsigned[j] = GREATER(highest_unsigned[j], high_unsigned); \
+      } \
+    } \
+    EACH_LANE(STRIP / 2) { \
+      U32 high = (U32)highest[j], low = (U32)lowest[j], high_unsigned = highest_unsigned[j]; \
+      U32 greatest = high_unsigned > bits_of_F32(-INFINITY) ? high_unsigned : (I32)high >= 0 ? high : low; \
+      U32 least = (I32)high > (I32)bits_of_F32(INFINITY) ? high : (I32)low < 0 ? high_unsigned : low; \
+      out[j] = out[STRIP / 2 + j] = F32_of_bits(OP_##combiner == OP_MAX ? greatest : least); \
+    } \
+  }
+
+// Each row is first brought down to a strip, and that to a FEW elements; it is read past its end only if it is shorter
+// than a strip. Then neighbours are combined, in so many elements of several rows at once, until one is left of each.
+enum { FEW = STRIP / 4, FOLDED = 32 * STRIP };
+
+#define X(combiner, From, T, COMBINE, identity, DEFINE_STRIP) \
+  DEFINE_STRIP(strip_##combiner##_##From, combiner, From, T, COMBINE, identity) \
+  TARGET INLINE void few_##combiner##_##From(T *restrict out, const From *restrict in, int count) { \
+    T lanes[STRIP]; \
+    if (count < STRIP) { \
+      READ_STRIP(T, lanes, From, in); \
+      EACH_LANE(STRIP) { \
+        T element = lanes[j]; \
+        lanes[j] = j < count ? element : (identity); \
+      } \
+    } else { \
+      strip_##combiner##_##From(lanes, in, count); \
+    } \
+    _Pragma("GCC unroll 1") for (int j = 0; j < FEW; j++) { \
+      T even = COMBINE(lanes[j], lanes[2 * FEW + j]), odd = COMBINE(lanes[FEW + j], lanes[3 * FEW + j]); \
+      out[j] = COMBINE(even, odd); \
+    } \
+  } \
+  TARGET static void reduce_##combiner##_##From(char *out, Rows in, int rows, int columns) { \
     _Alignas(CACHE_LINE) T work[FOLDED + STRIP]; \
-    int width = columns <= STRIP && !(columns & (columns - 1)) && in.pitch == columns * (int)sizeof(T) ? columns : 0; \
+    bool halves = sizeof(From) == sizeof(T) && columns < STRIP && !(columns & (columns - 1)); \
+    int width = halves && in.pitch == columns * (int)sizeof(T) ? columns : 0; \
     for (int count; rows; rows -= count, out += count * sizeof(T), in.first += count * in.pitch) { \
-      count = LESSER(rows, FOLDED / (width ? width : STRIP)); \
+      count = LESSER(rows, FOLDED / (width ? width : FEW)); \
       const T *from = width ? (const T *)in.first : work; \
-      int size = count * (width ? width : STRIP); \
+      int size = count * (width ? width : FEW); \
       for (int i = 0; i < count && !width; i++) \
-        runs_##combiner##_##T(work + i * STRIP, (const T *)(in.first + i * in.pitch), columns); \
+        few_##combiner##_##From(work + i * FEW, (const From *)(in.first + i * in.pitch), columns); \
+      /* What lay on the stack might be subnormal, and slow. */ \
+      if (!width) memset(work + size, 0, (STRIP - FEW) * sizeof(T)); \
       for (; size > count; size /= 2, from = work) \
         for (int i = 0; i < size; i += STRIP) { \
           T halved[STRIP / 2]; \
@@ -109,6 +193,7 @@ REDUCTIONS(X)
 RUNNING_SUMS(X)
 #undef X
 
-#define REDUCTION_ENTRY(combiner, T, ...) {OP_REDUCE, OP_##combiner, DTYPE_##T, reduce_##combiner##_##T},
-#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, scan_##T},
+#define REDUCTION_ENTRY(combiner, From, T, ...) \
+  {OP_REDUCE, OP_##combiner, DTYPE_##From, DTYPE_##T, reduce_##combiner##_##From},
+#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, DTYPE_##T, scan_##T},
 static const RowEntry row_loops[] = {REDUCTIONS(REDUCTION_ENTRY) RUNNING_SUMS(SCAN_ENTRY){0}};

@@ -218,27 +218,49 @@ static bool run_mma(const Step *step, Thread *thread) {
   return true;
 }
 
-// All are dense, and in the frame.
+// Gives the first matrix, and the stride to the next. Rows are dense, and so is a column that is all there is.
+static Rows batch_of(const Source *source, const Thread *thread, I64 *stride, Reach *reach) {
+  I64 strides[3], sides[3] = {source->shape.sides[0], source->shape.sides[1], source->shape.sides[2]};
+  char *first = source_box(source, thread, strides);
+  int last = sides[2] > 1 ? 2 : 1;
+  if (sides[last] > 1 && strides[last] != source->bytes) {
+    settle(source->loan, thread);
+    first = source_box(source, thread, strides);
+  }
+  *stride = strides[0], *reach = reach_of(first, 3, sides, strides, source->bytes);
+  return (Rows){first, strides[1]};
+}
+
 static bool run_batch(const Step *step, Thread *thread) {
   const MmaPlan *x = step->plan;
-  char *frame = thread->frame;
-  ptrdiff_t pitch = (ptrdiff_t)x->n * x->bytes;
-  Product p = {{frame + step->out, pitch},
-               {frame + step->in[2], x->acc_pitch},
-               {frame + step->in[0], x->k * x->bytes},
-               {frame + step->in[1], pitch},
+  I64 a_stride, b_stride;
+  Reach a, b;
+  Product p = {{thread->frame + step->out, (ptrdiff_t)x->n * x->bytes},
+               {thread->frame + step->in[2], x->acc_pitch},
+               batch_of(&x->a, thread, &a_stride, &a),
+               batch_of(&x->b, thread, &b_stride, &b),
                x->m,
                x->n,
                .k = x->k};
+  RowsPart part;
+  bool stored =
+      x->store && store_rows(x->store, thread, x->n, &part) && part.count == x->batch * x->m && part.columns == x->n;
+  if (stored) {
+    Reach written = reach_of_rows(part.rows, &part, x->bytes);
+    stored = !reaches_meet(written, a) && !reaches_meet(written, b);
+  }
+  if (stored) p.out = part.rows;
   bool by_dots = x->loops->by_dots && x->n == 1 && 2 * x->k >= x->loops->lanes;
   for (int i = 0; i < x->batch; i++) {
+    if (i)
+      p.out.first += x->m * p.out.pitch, p.acc.first += x->m * p.acc.pitch, p.a.first += a_stride,
+          p.b.first += b_stride;
     if (by_dots)
       x->loops->by_dots(&p);
     else
       x->loops->by_rows(&p);
-    p.out.first += x->m * pitch, p.acc.first += x->m * p.acc.pitch;
-    p.a.first += x->m * p.a.pitch, p.b.first += x->k * pitch;
   }
+  if (x->store && !stored) store_box(x->store, thread);
   return true;
 }
 
@@ -255,7 +277,7 @@ Location plan_mma(StepPlanner *p, const Node *node) {
     in[i] = lent_value_of(p, node->operands[i]);
     // A conversion between sizes never works in place, so the two cannot disturb each other.
     in[i] = plan_conversion(p, in[i], dtype);
-    if (last == 2) in[i] = dense_value(p, in[i]);
+    if (last == 2 && !is_dense(&in[i])) in[i] = dense_value(p, in[i]);
   }
   // An accumulator that starts as one number is one row of it.
   in[MMA_ACC] = lent_value_of(p, node->operands[MMA_ACC]);
@@ -282,6 +304,6 @@ Location plan_mma(StepPlanner *p, const Node *node) {
   add_step(p, (Step){last == 2 ? run_batch : run_mma, out.offset, {in[0].offset, in[1].offset, in[2].offset}, x},
            (int64_t)(shape_size(shape) + 8 * x->batch * x->n) * x->k / 8);
   p->tail = 0;
-  if (last == 1 && x->n > 1) offer_tail(p, &x->store, shape_size(shape));
+  if (x->n > 1) offer_tail(p, &x->store, shape_size(shape));
   return out;
 }

@@ -37,13 +37,14 @@ Location value_of(StepPlanner *p, const Node *node) { return settled(p, lent_val
 static bool run_iota(const Step *step, Thread *thread) {
   const Node *node = step->plan;
   I32 *out = &AT(I32, step->out);
-  for (int i = 0, side = node->type.shape.sides[node->at.axis]; i < side; i++) out[i] = i;
+  for (int i = 0, side = node->type.shape.sides[node->at.axis]; i < side; i += STRIP)
+    for (int j = 0; j < STRIP; j++) out[i + j] = i + j;
   return true;
 }
 
 // Made once for a thread, in a place that is never handed on.
 static Location plan_iota(StepPlanner *p, const Node *node) {
-  Location value = {.dtype = DTYPE_I32, .shape = node->type.shape};
+  Location value = {.dtype = DTYPE_I32, .shape = node->type.shape, .uniform = true};
   value.strides[node->at.axis] = 1;
   value.offset = new_slot(p, (value.shape.sides[node->at.axis] + STRIP) * sizeof(I32));
   add_setup_step(p, (Step){run_iota, value.offset, .plan = node});
@@ -126,10 +127,10 @@ static void plan_node(StepPlanner *p, const Node *node) {
   case OP_TRAP: plan_report(p, node); break;
   case OP_CHECK: plan_check(p, node); break;
   default:
-    if (op_has(node->op, ELEMENTWISE))
-      plan_elementwise(p, node);
-    else
+    if (!op_has(node->op, ELEMENTWISE))
       plan_access(p, node);
+    else if (!leave_to_reduction(p, node))
+      plan_elementwise(p, node);
   }
 }
 

@@ -154,7 +154,9 @@ typedef struct Life {
   int start, finish, last_use;
   unsigned block_axes;  // whose ids it depends on
   int uses, other_uses; // than by a load or a store
+  int half_uses;        // that take only one half of its 64 bits
   const Node *user;     // the last; NULL for a yield
+  bool masks_rows;      // it is a selection that is left to a reduction
 } Life;
 
 typedef struct StepPlanner {
@@ -170,6 +172,7 @@ typedef struct StepPlanner {
   int landing;                   // the steps from this place on are sure to run one after another
   struct Chain *chain;           // that is open, or NULL
   bool links;                    // the present node's loops may stay in an open chain
+  size_t uniform_bytes;          // of the tiles that the setup computes
   size_t scratch;                // that all chains share, or 0
   int64_t hints, foreseen_bytes; // in a block
   uint64_t foreseen_arrays[2];   // bits of those that have a load, and a store, that foresees
@@ -227,6 +230,8 @@ DType without_sign(DType dtype);
 
 // combine.c
 void plan_combine(StepPlanner *p, const Node *node);
+// Gives an elementwise node its operand's value, if it only widens or masks rows for a reduction that can do so itself.
+bool leave_to_reduction(StepPlanner *p, const Node *node);
 
 // mma.c
 Location plan_mma(StepPlanner *p, const Node *node);

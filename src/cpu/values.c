@@ -22,6 +22,8 @@ static void note_use(StepPlanner *p, const Node *value, const Node *user, const 
   Life *life = &p->lives[value->id];
   life->uses++;
   life->other_uses += !user || (user->op != OP_LOAD && user->op != OP_STORE);
+  life->half_uses += user && (user->op == OP_CONVERT ? user->type.dtype == DTYPE_U32
+                                                     : user->op == OP_SHR && ir_is_integer(user->operands[1], 32));
   life->user = user;
   for (const Node *owner; (owner = region->owner) && life->start < p->lives[owner->id].start; region = owner->region)
     if (owner->op != OP_IF) position = p->lives[owner->id].finish;

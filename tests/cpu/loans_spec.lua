@@ -101,6 +101,34 @@ describe("a tile that the CPU has not copied", function()
     end
   end)
 
+  it("may be a batch of matrices in any layout, whose products are stored anywhere", function()
+    local kernel = gpu.kernel(function(a, b, c)
+      local function load(x) return x:load({ gpu.bid(1), 1, 1 }, { 2, 4, 4 }) end
+      c:store({ gpu.bid(1), 1, 1 }, gpu.mma(load(a), load(b), gpu.ones { 2, 4, 4 }))
+    end)
+    local function batch(f)
+      return list(3, function(n)
+        return list(4, function(i)
+          return list(4, function(j) return f(n, i, j) + 0.0 end)
+        end)
+      end)
+    end
+    local A, B = batch(function(n, i, j) return n + 2 * i - j end), batch(function(n, i, j) return n * i - j * j end)
+    local want = batch(function(n, i, j)
+      local a, b = A[n][i], B[n]
+      return 1 + a[1] * b[1][j] + a[2] * b[2][j] + a[3] * b[3][j] + a[4] * b[4][j]
+    end)
+    for _, order in ipairs { { 1, 2, 3 }, { 1, 3, 2 }, { 2, 1, 3 } } do
+      for target = 1, 3 do
+        local arrays = list(3, function() return gpu.zeros({ 4, 4, 4 }):permute(order):slice(1, 1, 3) end)
+        arrays[1]:copy(gpu.array(A))
+        arrays[2]:copy(gpu.array(B))
+        kernel:launch(2, arrays[1], arrays[2], arrays[target])
+        assert.are.same(want, arrays[target]:totable())
+      end
+    end
+  end)
+
   it("multiplies its padding by an infinity", function()
     local kernel = gpu.kernel(function(a, b, c)
       local function load(x) return x:load({ 1, 1 }, { 4, 4 }, { pad = 0 }) end

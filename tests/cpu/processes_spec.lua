@@ -96,8 +96,10 @@ describe("the CPU's loops", function()
   for name, without in pairs { AVX2 = "-AVX512BW", ["the baseline"] = "-AVX2" } do
     it("are right with no more than " .. name, function()
       local tunables = "GLIBC_TUNABLES=glibc.cpu.hwcaps=" .. without
-      local output, passed = shell(("%s %s %s tests/cpu/loops_spec.lua"):format(tunables, arg[-1], arg[0]))
-      assert.is_true(passed, output)
+      for _, spec in ipairs { "loops", "formulas" } do
+        local output, passed = shell(("%s %s %s tests/cpu/%s_spec.lua"):format(tunables, arg[-1], arg[0], spec))
+        assert.is_true(passed, output)
+      end
     end)
   end
 end)

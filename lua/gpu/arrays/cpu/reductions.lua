@@ -8,16 +8,22 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local BLOCKS, LEAST_STEPS, MOST_STEPS = 64, 8, 64
+local MANY_LONG_TILES = 1 << 18
 
 -- For argmin and argmax: the best of each row, which is NaN if any is, and where it first stands.
 local function first_best(choose, tile, before)
   local best, places = choose(tile, 2), gpu.arange(tile.shape[2], "i32"):reshape { 1, -1, 1 }
-  local found = tile:eq(best)
-  if best:ne(best):any() then found = found | tile:ne(tile) end
-  return { best, before + gpu.where(found, places, tile.shape[2]):min(2):astype "i64" }
+  local function first_of(found) return gpu.where(found, places, tile.shape[2]):min(2) end
+  local first
+  if best:ne(best):any() then
+    first = first_of(tile:eq(best) | tile:ne(tile))
+  else
+    first = first_of(tile:eq(best))
+  end
+  return { best, before + first:astype "i64" }
 end
 
-local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, steps, lift, divisor)
+local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, pads_fit, together, steps, lift, divisor)
   local choose = lift and how.choose
   how = lines.typed(how)
   local i, part, j = gpu.bid(1), gpu.bid(2), gpu.bid(3)
@@ -26,16 +32,29 @@ local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, steps, 
     for k, x in ipairs(xs) do
       local own = math.min(k, #how.dtypes)
       -- A branch on whether the padding fits the dtype would have the tile copied out of its array.
-      loaded[k] = x.dtype == how.dtypes[own] and x:load({ i, step, j }, shape, { pad = how.identities[own] })
-        or lines.load(x, { i, step, j }, shape, how.dtypes[own], how.identities[own])
+      local dtype, identity = how.dtypes[own], how.identities[own]
+      loaded[k] = (x.dtype == dtype or pads_fit)
+          and x:load({ i, step, j }, shape, { pad = identity:astype(x.dtype) }):astype(dtype)
+        or lines.load(x, { i, step, j }, shape, dtype, identity)
     end
     if by_rows and choose then return first_best(choose, loaded[1], (step - 1) * shape[2]) end
     if lift then loaded = { lift(lines.positions({ i, step, j }, shape, 2):broadcast(shape), table.unpack(loaded)) } end
     return by_rows and { gpu.reduce(loaded, 2, how.combine, how.identities) } or loaded
   end
-  local totals = load((part - 1) * steps + 1)
-  for step = (part - 1) * steps + 2, math.min(part * steps, cdiv(xs[1].shape[2], shape[2])) do
-    totals = lines.combine(how, totals, load(step))
+  -- Steps that are taken together are one chain, which keeps their total in registers.
+  local function add_steps(totals, first)
+    local loaded = {}
+    for k in gpu.unroll(1, together) do
+      loaded[k] = load(first + k - 1)
+    end
+    for _, next in ipairs(loaded) do
+      totals = totals and lines.combine(how, totals, next) or next
+    end
+    return totals
+  end
+  local totals = add_steps(nil, (part - 1) * steps + 1)
+  for step = (part - 1) * steps + 1 + together, math.min(part * steps, cdiv(xs[1].shape[2], shape[2])), together do
+    totals = add_steps(totals, step)
   end
   if not by_rows and shape[2] > 1 then totals = { gpu.reduce(totals, 2, how.combine, how.identities) } end
   for k, out in pairs(outs) do
@@ -75,22 +94,41 @@ local function tiles_for(outer, length, inner, by_rows, in_place)
   return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }, is_whole
 end
 
+-- Of `all` the steps along a line, a part takes so many. Those past its end would be all padding.
+local function steps_together(steps, all)
+  if steps == all and all <= LEAST_STEPS then return all end
+  for together = 4, 2, -1 do
+    if all % together == 0 or all >= 8 * LEAST_STEPS then return together end
+  end
+  return 1
+end
+
 -- From arrays of the shape {outer, length, inner} into those of {outer, 1, inner}.
 local function reduce_lines(outs, xs, how, lift, divisor)
   local outer, length, inner = table.unpack(xs[1].shape)
   local by_rows = inner == 1 and (#how.dtypes == 1 or lift ~= nil and how.choose ~= nil)
-  local in_place = xs[1].dtype == how.dtypes[1] and xs[1].strides[2] == 1 and not lift and xs[1].size >= tiles.LARGE
-  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place)
+  -- Floats of 16 bits hold the identities of the named reductions, and are widened as their rows are read.
+  local identity = how.identities[1]
+  local pads_fit = #xs == 1
+    and xs[1].dtype:find "f16" ~= nil
+    and (identity == 0 or identity == math.huge or identity == -math.huge)
+  local in_place = (xs[1].dtype == how.dtypes[1] or pads_fit) and xs[1].strides[2] == 1 and not lift
+  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place and xs[1].size >= MANY_LONG_TILES)
   local blocks = grid[1] * grid[3]
   local steps = math.min(
     math.max((is_whole or 2 * blocks >= BLOCKS) and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS),
     MOST_STEPS
   )
   steps = cdiv(grid[2], cdiv(grid[2], steps)) -- so that the parts are even
+  local together = (by_rows or #how.dtypes > 1) and 1 or steps_together(steps, grid[2])
+  steps = cdiv(steps, together) * together
   grid[2] = cdiv(grid[2], steps)
-  if grid[2] == 1 then return kernel_for(shape):launch(grid, outs, xs, how, shape, by_rows, steps, lift, divisor) end
+  local kernel = kernel_for(shape)
+  if grid[2] == 1 then
+    return kernel:launch(grid, outs, xs, how, shape, by_rows, pads_fit, together, steps, lift, divisor)
+  end
   local parts = new_parts(how, { outer, grid[2], inner })
-  kernel_for(shape):launch(grid, parts, xs, how, shape, by_rows, steps, lift, nil)
+  kernel:launch(grid, parts, xs, how, shape, by_rows, pads_fit, together, steps, lift, nil)
   reduce_lines(outs, parts, how, nil, divisor)
   free_all(parts)
 end
