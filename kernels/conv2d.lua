@@ -64,7 +64,7 @@ return function(image, weights, options)
   if #shape ~= 2 and #shape ~= 3 then
     operands.fail(
       "conv2d",
-      "an image is {height, width} or {height, width, channels}, not %s",
+      "an image is {height, width} or {height, width, channels}, not %s; for the layer of a network, use gpu.conv",
       operands.show_shape(shape)
     )
   end

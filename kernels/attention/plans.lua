@@ -1,4 +1,5 @@
 -- Chooses the tiles of attention from its shapes, and among how many blocks the keys are divided.
+local core = require "gpu.core"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
 local quickest = require "gpu.kernels.attention.hopper"
@@ -7,7 +8,7 @@ local plans = {}
 local cdiv = gpu.cdiv
 
 local SHORTEST_PART, MOST_PARTS = 512, 32 -- keys and blocks of split-K, where nothing has been measured
-local MOST_KEPT = 256
+local WIDEST_USUAL, MOST_KEPT = 256, 256
 
 ---@class gpu.AttentionSizes
 ---@field batch integer
@@ -94,6 +95,22 @@ local function plain_tile(sizes, half, one_query)
   return { rows = sizes.queries <= 64 and 64 or 128, keys = 64 }
 end
 
+-- Wide heads take fewer keys and then fewer rows, until two steps of k and v fit in shared memory beside q.
+---@param tile gpu.AttentionTile
+---@param sizes gpu.AttentionSizes
+---@param dtype string
+---@param room integer
+local function shrink(tile, sizes, dtype, room)
+  local function padded(width) return core.element_bytes[dtype] << math.ceil(math.log(width, 2)) end
+  local key, value = padded(sizes.width), padded(sizes.value_width)
+  local least = tile.rows > 1 and core.element_bytes[dtype] == 2 and 16 or 4 -- the tensor cores take 16
+  for _, side in ipairs { "keys", "rows" } do
+    while tile[side] > least and tile.rows * key + 2 * tile.keys * (key + value) > room do
+      tile[side], tile.stages = tile[side] // 2, nil
+    end
+  end
+end
+
 -- A CPU multiplies even one query faster than it takes sums along rows. Its products go six rows at a time.
 ---@param sizes gpu.AttentionSizes
 ---@return gpu.AttentionTile
@@ -113,7 +130,7 @@ end
 ---@return gpu.AttentionPlan
 local function choose(id, dtype, sizes, has_length)
   local device, half = operands.devices[id], dtype:find "f16" ~= nil
-  local wgmma = device.capabilities.wgmma and half and math.max(sizes.width, sizes.value_width) <= 256
+  local wgmma = device.capabilities.wgmma and half and math.max(sizes.width, sizes.value_width) <= WIDEST_USUAL
   -- The kernel for one query starts soonest, which counts if few keys are in use, but reads shared keys once a head.
   local one_query = sizes.queries == 1
     and id ~= "cpu"
@@ -122,6 +139,9 @@ local function choose(id, dtype, sizes, has_length)
   if wgmma and not one_query then return plans.make(sizes, "wgmma", quickest(sizes, device.multiprocessors)) end
 
   local tile = id == "cpu" and cpu_tile(sizes) or plain_tile(sizes, half, one_query)
+  if id ~= "cpu" and math.max(sizes.width, sizes.value_width) > WIDEST_USUAL then
+    shrink(tile, sizes, dtype, device.capabilities.shared_memory)
+  end
   local group = not one_query and 2 * sizes.queries <= tile.rows and sizes.sharing or 1
   local blocks = cdiv(sizes.queries * group, tile.rows) * sizes.heads // group * sizes.batch
   local band = sizes.demands and sizes.demands.band or 0

@@ -110,6 +110,9 @@ return function(a, b, options)
   if sparse and sparse.multiply then
     return sparse.multiply(operands.array("matmul", b, "the second argument"), options.out)
   end
+  if type(b) == "table" and (getmetatable(b) or {}).multiply then
+    operands.fail("matmul", "a sparse matrix must be the first argument")
+  end
   a, b = operands.array("matmul", a), operands.array("matmul", b, "the second argument")
   local tf32, out = options.tf32 and true or false, options.out
   local key = core.layouts_key(a, b) .. (tf32 and "tf32 " or "") .. a.device

@@ -103,8 +103,10 @@ Node *ir_bitcast(Builder *b, Node *x, DType dtype) {
   if (x->type.weak && dtype_bytes(dtype) != 8) x = ir_astype(b, x, DTYPE_F32);
   DType from = x->type.dtype;
   if (dtype_bytes(from) != dtype_bytes(dtype) || (from == DTYPE_BOOL) != (dtype == DTYPE_BOOL))
-    ir_fail(b, "cannot bitcast %s to %s: it takes two number dtypes of one size; :astype() converts values",
-            dtype_name(from), dtype_name(dtype));
+    ir_fail(
+        b,
+        "cannot bitcast %s to %s: it takes number dtypes, and for a scalar two of one size; :astype() converts values",
+        dtype_name(from), dtype_name(dtype));
   return ir_astype(b, fold_bitcast(b, ir_astype(b, x, from), dtype), dtype);
 }
 

@@ -128,6 +128,15 @@ end)
 
 support.each_device("gpu.attention", function(device)
   for title, case in pairs {
+    ["takes very wide heads"] = {
+      dtype = "bf16",
+      heads = 4,
+      shared = 1,
+      queries = 1,
+      keys = 40,
+      width = 2100,
+      values = 520,
+    },
     ["aligns the last query with the last key"] = {
       dtype = "bf16",
       queries = 130,

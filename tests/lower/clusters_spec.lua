@@ -339,3 +339,20 @@ support.each_device("a split sum", function()
     end
   end)
 end)
+
+support.each_gpu("split sums", function()
+  it("take a count of trips from an argument", function()
+    local kernel = gpu.kernel(function(a, c, n)
+      local acc = gpu.zeros { 128, 128 }
+      for k = 1, n do
+        acc = gpu.mma(a:load({ 1, k }, { 128, 64 }), a:load({ k, 1 }, { 64, 128 }), acc)
+      end
+      c:store({ 1, 1 }, acc)
+    end)
+    local a, c = gpu.ones({ 192, 192 }, "bf16"), gpu.empty { 128, 128 }
+    for _, n in ipairs { math.mininteger, -1, 0, 1, 3 } do
+      kernel:launch({ 1, split = 2 }, a, c, n)
+      assert.same({ 64 * math.max(n, 0), 64 * math.max(n, 0) }, { c:min(), c:max() })
+    end
+  end)
+end)

@@ -164,6 +164,7 @@ end
 
 local function quantile(name, x, q, axis, options)
   axis, options = operands.axis_and_options(axis, options, "keep, out")
+  if core.is_array(q) and q.ndim <= 1 then q = q:totable() end
   local axes, is_list = common.axes(name, x, axis), type(q) == "table" and #q > 0
   local lines, kept, results, fractions = lines_of(x, axes), x.shape, {}, is_list and q or { q or false }
   local length = lines.shape[2]

@@ -27,8 +27,7 @@ static void overrule(Survey *s, const char *reason) {
 
 static bool only_sums(const Node *loop) {
   const Region *body = loop->regions[0];
-  if (!loop->results.count || enclosing_loop(loop) || !runs_all_iterations(loop) || ir_has_trait(loop, EFFECT) ||
-      loop->operands[FOR_COUNT]->range.high > INT64_MAX / MOST_SPLIT)
+  if (!loop->results.count || enclosing_loop(loop) || !runs_all_iterations(loop) || ir_has_trait(loop, EFFECT))
     return false;
   for (int i = FOR_CARRIED; i < loop->operand_count; i++) {
     const Node *first = ir_as_constant(loop->operands[i]), *mma = body->yields.items[i];
@@ -91,6 +90,8 @@ static bool ends_the_loads(const Node *loop) {
 }
 
 static Node *trips_before(Lowering *l, Builder *b, Node *count, Node *part) {
+  // No loop of so many trips ends, and the product stays in range.
+  count = with(b, OP_MIN, count, INT64_MAX / MOST_SPLIT);
   return with(b, OP_FLOOR_DIV, ir_binary(b, OP_MUL, count, part), l->plan.split);
 }
 
