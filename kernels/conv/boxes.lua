@@ -42,18 +42,19 @@ end
 
 -- ---- In a kernel
 
--- The first element of this block's box. The grid's first axis counts through the boxes, and its second through the
--- channels.
+-- The first element of a box.
 ---@param shape integer[] the result's
 ---@param box integer[]
+---@param place integer counts the boxes along all axes but the last
+---@param channels integer and this along the last
 ---@return integer[]
-function boxes.corner(shape, box)
-  local corner, rest = {}, gpu.bid(1) - 1
+function boxes.corner(shape, box, place, channels)
+  local corner, rest = {}, place - 1
   for axis in gpu.unroll(#box - 1, 2, -1) do
     local count = cdiv(shape[axis], box[axis])
     corner[axis], rest = rest % count * box[axis] + 1, rest // count
   end
-  corner[1], corner[#box] = rest * box[1] + 1, (gpu.bid(2) - 1) * box[#box] + 1
+  corner[1], corner[#box] = rest * box[1] + 1, (channels - 1) * box[#box] + 1
   return corner
 end
 

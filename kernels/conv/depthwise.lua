@@ -25,7 +25,7 @@ end
 -- The weights are {taps, channels}.
 local kernel = gpu.kernel(function(x, weights, plan, axes, dtype, ending)
   local box, rank = plan.box, #axes
-  local corner = boxes.corner(ending.outs[1].shape, box)
+  local corner = boxes.corner(ending.outs[1].shape, box, gpu.bid(2), gpu.bid(1))
   local function along(k, view, first, tap, sums)
     if k > rank then
       local weight = weights[tap + 1]:load_at(corner[rank + 2], box[rank + 2]):astype(dtype)
@@ -58,7 +58,7 @@ return function(job, scratch)
   end
   local plan = plans.depthwise(out, job.weights, job.axes)
   local weights = core.regroup(job.weights, { channels, job.weights.size // channels }):transpose()
-  if weights.strides[2] ~= 1 and not plan.direct then
+  if weights.strides[2] ~= 1 then
     weights = weights:clone()
     scratch[#scratch + 1] = weights
   end

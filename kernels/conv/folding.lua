@@ -13,7 +13,7 @@ local MOST_SKIPPED = 4096 -- of padding in a row, which would all be copied thou
 local COPIED = 2048 -- elements, by one block
 
 local copy_shifted = gpu.kernel(function(to, from, box, shift)
-  local corner = boxes.corner(to.shape, box)
+  local corner = boxes.corner(to.shape, box, gpu.bid(1), gpu.bid(2))
   local first = { table.unpack(corner) }
   first[#box - 1] = first[#box - 1] - shift
   to:store_at(corner, from:load_at(first, box):astype(to.dtype))

@@ -80,7 +80,8 @@ local function new_depthwise(shape, weights, axes)
   for k, axis in ipairs(axes) do
     unrolled[k] = k == rank and axis.side <= MOST_UNROLLED
   end
-  local grid = { count * cdiv(shape[rank + 1], strip), cdiv(channels, across), warps = threads // 32 }
+  -- Blocks that start together share places, since the channels of one may be only part of a cache line.
+  local grid = { cdiv(channels, across), count * cdiv(shape[rank + 1], strip), warps = threads // 32 }
   return { box = box, grid = grid, unrolled = unrolled }
 end
 

@@ -39,7 +39,7 @@ local kernel = gpu.kernel(function(x, weights, plan, how, ending)
   if group then
     x, weights, shape = x[group], weights[group], { table.unpack(shape, 2) }
   end
-  local corner, patch_box = boxes.corner(shape, plan.box), { table.unpack(plan.box) }
+  local corner, patch_box = boxes.corner(shape, plan.box, gpu.bid(1), gpu.bid(2)), { table.unpack(plan.box) }
   patch_box[#patch_box] = plan.depth
   local taps, chunks = constant(#weights), cdiv(weights.shape[3], plan.depth)
   local sums = gpu.zeros(plan.transposed and { plan.columns, plan.rows } or { plan.rows, plan.columns }, how.sums)
