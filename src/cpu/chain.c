@@ -348,7 +348,8 @@ void add_link(StepPlanner *p, const Link *link, bool joins) {
     return;
   }
   if (!joins) {
-    if (p->chain && size < p->chain->rows * p->chain->columns)
+    // Smaller links go before the open chain, one by one, until that has cost more than closing it would.
+    if (p->chain && (p->chain->passed += size) < p->chain->rows * p->chain->columns)
       waiting = p->chain;
     else
       close_chain(p);

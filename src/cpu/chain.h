@@ -44,6 +44,7 @@ typedef struct Call {
 
 typedef struct Chain {
   int rows, columns, piece;
+  int passed; // the elements of the links that have gone before it
   VECTOR(Port) ports;
   VECTOR(Call) calls;
   VECTOR(Storage *) buffers;

@@ -92,6 +92,21 @@ static void write_actions(Writer *w, const Call *call, const Call *end) {
   }
 }
 
+static bool is_copy(const ActionEntry *a, const ActionEntry *b) {
+  return a->op == b->op && a->from == b->from && a->to == b->to && a->holds == b->holds;
+}
+
+// Actions that have several entries take them in turn.
+static void use_copies(Writer *w) {
+  uint8_t uses[UINT8_MAX + 1] = {0};
+  for (Action *action = w->actions; action < w->actions + w->count; action++) {
+    for (int i = action->entry + 1; w->entries[i].count; i++)
+      if (uses[i] < uses[action->entry] && is_copy(&w->entries[i], &w->entries[action->entry]))
+        action->entry = (uint8_t)i;
+    uses[action->entry]++;
+  }
+}
+
 // What only these calls read needs no room for a whole piece.
 static void place_locals(Writer *w, Chain *c, int end) {
   const Port *holders[MOST_LOCALS] = {0};
@@ -119,6 +134,7 @@ static void join_calls(StepPlanner *p, Chain *c, int first, int end) {
     c->ports.items[calls[i].out].unused = true;
   }
   place_locals(&w, c, end);
+  use_copies(&w);
   Formula formula = {arena_copy(p->arena, w.actions, (size_t)w.count * sizeof(Action)), w.count, (w.count + 1) / 2};
   calls[end - 1].formula = arena_copy(p->arena, &formula, sizeof formula);
   calls[end - 1].hints = formula.hints;

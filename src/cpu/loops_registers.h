@@ -69,11 +69,12 @@ TARGET INLINE bool are_all_true(char *const *strips) {
   return !_mm256_movemask_epi8(_mm256_cmpeq_epi8(least, _mm256_setzero_si256()));
 }
 
-// X(operation, dtype of the operands, dtype of the result, their count, which is held, expression)
-#define HELD_UNARY(X, op, From, To, ...) X(op, From, To, 1, FIRST, __VA_ARGS__)
-#define HELD_BINARY(X, op, From, To, ...) X(op, From, To, 2, FIRST, __VA_ARGS__) X(op, From, To, 2, SECOND, __VA_ARGS__)
+// X(copy, operation, dtype of the operands, dtype of the result, their count, which is held, expression)
+#define HELD_UNARY(X, op, From, To, ...) X(0, op, From, To, 1, FIRST, __VA_ARGS__)
+#define HELD_BINARY(X, op, From, To, ...) \
+  X(0, op, From, To, 2, FIRST, __VA_ARGS__) X(0, op, From, To, 2, SECOND, __VA_ARGS__)
 #define HELD_TERNARY(X, op, T, ...) \
-  X(op, T, T, 3, FIRST, __VA_ARGS__) X(op, T, T, 3, SECOND, __VA_ARGS__) X(op, T, T, 3, THIRD, __VA_ARGS__)
+  X(0, op, T, T, 3, FIRST, __VA_ARGS__) X(0, op, T, T, 3, SECOND, __VA_ARGS__) X(0, op, T, T, 3, THIRD, __VA_ARGS__)
 #define HELD_COMMON(X, T) \
   HELD_BINARY(X, ADD, T, T, a + b) \
   HELD_BINARY(X, SUB, T, T, a - b) \
@@ -87,18 +88,28 @@ TARGET INLINE bool are_all_true(char *const *strips) {
   HELD_BINARY(X, XOR, T, T, a ^ b) \
   HELD_UNARY(X, NOT, T, T, ~a)
 #define SHIFTED(direction, a, count) X86(direction##v_epi32)((HeldBits)(a), (HeldBits)(count))
+// A processor foresees where a jump goes from the last few, so in a long formula the commonest take turns with copies.
+#define COPIED_ACTIONS(X, copy) \
+  X(copy, CONVERT, U32, U32, 1, NONE, a) \
+  X(copy, ADD, F32, F32, 2, FIRST, a + b) \
+  X(copy, SUB, F32, F32, 2, FIRST, a - b) \
+  X(copy, MUL, F32, F32, 2, FIRST, (a * b)) \
+  X(copy, XOR, U32, U32, 2, FIRST, a ^ b)
 #define ACTIONS(X) \
-  X(CONVERT, U32, U32, 1, NONE, a) \
-  X(CONVERT, BOOL, BOOL, 1, NONE, a) \
-  X(CONVERT, U8, I32, 1, NONE, a) \
-  X(CONVERT, F16, F32, 1, NONE, a) \
-  X(CONVERT, BF16, F32, 1, NONE, a) \
+  COPIED_ACTIONS(X, 1) \
+  COPIED_ACTIONS(X, 2) \
+  COPIED_ACTIONS(X, 3) \
+  X(0, CONVERT, U32, U32, 1, NONE, a) \
+  X(0, CONVERT, BOOL, BOOL, 1, NONE, a) \
+  X(0, CONVERT, U8, I32, 1, NONE, a) \
+  X(0, CONVERT, F16, F32, 1, NONE, a) \
+  X(0, CONVERT, BF16, F32, 1, NONE, a) \
   HELD_COMMON(X, F32) \
   HELD_COMMON(X, U32) \
   HELD_BITWISE(X, U32) \
   HELD_BITWISE(X, BOOL) \
-  X(MUL, F32, F32, 2, ALL, (a * b)) \
-  X(NE, F32, BOOL, 2, ALL, a != b) \
+  X(0, MUL, F32, F32, 2, ALL, (a * b)) \
+  X(0, NE, F32, BOOL, 2, ALL, a != b) \
   HELD_BINARY(X, DIV, F32, F32, a / b) \
   HELD_BINARY(X, MIN, F32, F32, min_held(a, b)) \
   HELD_BINARY(X, MAX, F32, F32, max_held(a, b)) \
@@ -109,15 +120,15 @@ TARGET INLINE bool are_all_true(char *const *strips) {
   HELD_BINARY(X, MIN, I32, I32, X86(min_epi32)((HeldBits)a, (HeldBits)b)) \
   HELD_BINARY(X, MAX, I32, I32, X86(max_epi32)((HeldBits)a, (HeldBits)b)) \
   HELD_BINARY(X, HIGH_PRODUCT, U32, U32, high_product_held(a, b)) \
-  X(SHL, U32, U32, 2, FIRST, SHIFTED(sll, a, b)) \
-  X(SHR, U32, U32, 2, FIRST, SHIFTED(srl, a, b)) \
-  X(SHL, I32, I32, 2, FIRST, SHIFTED(sll, a, b) | SHIFTED(srl, a, -(HeldU32)b)) \
-  X(SHR, I32, I32, 2, FIRST, SHIFTED(srl, a, b) | SHIFTED(sll, a, -(HeldU32)b)) \
+  X(0, SHL, U32, U32, 2, FIRST, SHIFTED(sll, a, b)) \
+  X(0, SHR, U32, U32, 2, FIRST, SHIFTED(srl, a, b)) \
+  X(0, SHL, I32, I32, 2, FIRST, SHIFTED(sll, a, b) | SHIFTED(srl, a, -(HeldU32)b)) \
+  X(0, SHR, I32, I32, 2, FIRST, SHIFTED(srl, a, b) | SHIFTED(sll, a, -(HeldU32)b)) \
   HELD_TERNARY(X, FMA, F32, MULTIPLY_ADD_F32(a, b, c)) \
   HELD_TERNARY(X, SELECT, U32, BLEND(c, a, b)) \
-  X(ADD_TO_PRODUCT, F32, F32, 3, THIRD, a *b + c) \
-  X(TAKE_FROM_PRODUCT, F32, F32, 3, THIRD, a *b - c) \
-  X(TAKE_PRODUCT, F32, F32, 3, THIRD, c - a * b) \
+  X(0, ADD_TO_PRODUCT, F32, F32, 3, THIRD, a *b + c) \
+  X(0, TAKE_FROM_PRODUCT, F32, F32, 3, THIRD, a *b - c) \
+  X(0, TAKE_PRODUCT, F32, F32, 3, THIRD, c - a * b) \
   HELD_UNARY(X, ABS, F32, F32, (HeldU32)a & ~SIGN_BIT) \
   HELD_UNARY(X, SQRT, F32, F32, X86(sqrt_ps)(a)) \
   HELD_UNARY(X, RSQRT, F32, F32, 1 / X86(sqrt_ps)(a)) \
@@ -128,13 +139,13 @@ TARGET INLINE bool are_all_true(char *const *strips) {
   HELD_UNARY(X, CONVERT, U32, U8, a) \
   HELD_UNARY(X, CONVERT, F32, F16, a) \
   HELD_UNARY(X, CONVERT, F32, BF16, a)
-#define PUTS(X) X(U32) X(BOOL) X(U8) X(F16) X(BF16)
+#define PUTS(X) X(0, U32) X(1, U32) X(2, U32) X(3, U32) X(0, BOOL) X(0, U8) X(0, F16) X(0, BF16)
 
 static const ActionEntry actions[] = {
-#define X(op, From, To, count, held, ...) {(Op)OP_##op, DTYPE_##From, DTYPE_##To, count, HOLDS_##held},
+#define X(copy, op, From, To, count, held, ...) {(Op)OP_##op, DTYPE_##From, DTYPE_##To, count, HOLDS_##held},
     ACTIONS(X)
 #undef X
-#define X(T) {OP_STORE, DTYPE_##T, DTYPE_##T, 1, HOLDS_NONE},
+#define X(copy, T) {OP_STORE, DTYPE_##T, DTYPE_##T, 1, HOLDS_NONE},
         PUTS(X){0}
 #undef X
 };
@@ -151,15 +162,19 @@ TARGET INLINE void find_strips(char **strips, const Cursor *cursor, const size_t
   UNROLL for (int k = 0; k < HELD_STRIPS; k++) strips[k] = cursor->row + (columns[k] & cursor->moves) * bytes;
 }
 
+// The statement that is different each time keeps a compiler from sharing the jump.
+#define GO_ON \
+  __asm__ volatile("" : : "i"(__COUNTER__)); \
+  goto * at->label
 #define IS_HELD(held, operand) (HOLDS_##held == (operand) || HOLDS_##held == HOLDS_ALL)
 #define IS_CONDITION(op, operand) ((Op)OP_##op == OP_SELECT && (operand) == 2)
 
 TARGET static void run_formula(const Formula *formula, const Strips *ports, const Span *span) {
   static const void *const labels[] = {
-#define X(op, From, To, count, held, ...) &&op##_##From##_##To##_##held,
+#define X(copy, op, From, To, count, held, ...) &&op##_##From##_##To##_##held##_##copy,
       ACTIONS(X)
 #undef X
-#define X(T) &&STORE_##T,
+#define X(copy, T) &&STORE_##T##_##copy,
           PUTS(X)
 #undef X
   };
@@ -191,8 +206,8 @@ next:
   goto *(at = cursors)->label;
 
   // Most selections hide padding, of which most strips have none.
-#define X(op, From, To, count, holds, ...) \
-  op##_##From##_##To##_##holds : { \
+#define X(copy, op, From, To, count, holds, ...) \
+  op##_##From##_##To##_##holds##_##copy : { \
     char *strips[3][HELD_STRIPS]; \
     int read = 0; \
     UNROLL for (int j = 0; j < (count); j++) if (!IS_HELD(holds, j)) \
@@ -212,8 +227,8 @@ next:
   }
   ACTIONS(X)
 #undef X
-#define X(T) \
-  STORE_##T : { \
+#define X(copy, T) \
+  STORE_##T##_##copy : { \
     char *strips[HELD_STRIPS]; \
     find_strips(strips, at++, columns, sizeof(T)); \
     UNROLL for (int k = 0; k < HELD_STRIPS; k++) put_strip(strips[k], held + k * (HELD / HELD_STRIPS), DTYPE_##T); \

@@ -142,6 +142,7 @@ void plan_region(StepPlanner *p, const Region *region) {
     p->now = p->lives[node->id].start;
     plan_node(p, node);
   }
+  p->now++; // what the last node alone reads is no longer needed
   close_chain(p);
   p->links = false;
   p->loans.count = p->outer_loans;

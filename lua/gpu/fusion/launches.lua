@@ -16,7 +16,7 @@ local bind, pack = core.bind, Bindings.pack
 local LARGE = { cpu = 1 << 15, gpu = 1 << 20 } -- from here on, elementwise work on several axes is worth fitted tiles
 local SMALL = 1 << 23 -- up to here, it shares a launch with its neighbours
 local MOST_MULTIPLIERS = 128
-local LEAST_REPACKED = 1 << 22 -- the work that is worth a launch to transpose a small operand
+local LEAST_REPACKED = { cpu = 1 << 19, gpu = 1 << 22 } -- the work that is worth a launch to transpose a small operand
 
 ---@class fusion.Launch
 ---@field nodes fusion.Node[]
@@ -202,7 +202,9 @@ function LAUNCHERS.group(group, plan)
     launch.run = run_as_elementwise(group)
   else
     local chosen = tiles.choose(group, loads, finishing.accesses(group, loads))
-    if chosen.repeats and work >= LEAST_REPACKED then repack(group, plan, loads, chosen, work) end
+    if chosen.repeats and work >= (LEAST_REPACKED[group.device] or LEAST_REPACKED.gpu) then
+      repack(group, plan, loads, chosen, work)
+    end
     local program = write_source(group, chosen, loads)
     local kernel, grid, packed = kernel_of(program.f), program.grid, program.bindings:packed()
     launch.run = function(arrays) kernel:launch(grid, bind(arrays, packed)) end

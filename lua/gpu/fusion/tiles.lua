@@ -41,6 +41,7 @@ local LONG_LOOP = 16384 -- the elements from which a block that loops gets more 
 local LIGHT, MODERATE, HEAVY = 24, 32, 128 -- simple operations for each element
 local LITTLE_WORK, MUCH_WORK = 1 << 16, 1 << 20
 local SHORT, MOST_DOUBLINGS = 4, 24
+local STRIP, TILES_A_CORE = cpu_tiles.STRIP, 8
 
 ---@param device string
 ---@return fusion.TileLimits, integer multiprocessors
@@ -206,7 +207,16 @@ end
 local function side_for(group, chosen, axis, most)
   local extent = group.extents[axis]
   most = cpu_tiles.power_within(most)
-  return chosen.fits and cpu_tiles.side(extent, most) or min(power_covering(extent), most)
+  if not chosen.fits then return min(power_covering(extent), most) end
+  local side = cpu_tiles.side(extent, most)
+  -- Only rows of whole strips are read and written in their arrays.
+  return side > 2 * STRIP and axis == chosen.order[#chosen.order] and cdiv(side, STRIP) * STRIP or side
+end
+
+-- A tile of several axes costs a CPU more to start, so it is larger, if that leaves blocks enough.
+local function area_on_cpu(group, chosen, units)
+  if #group.axes == 1 then return ON_CPU.area end
+  return max(min(cpu_tiles.power_within(chosen.work // (TILES_A_CORE * units)), 4 * ON_CPU.area), ON_CPU.area)
 end
 
 -- Gives the axes that are whole their sides, and returns the elements that those make.
@@ -282,7 +292,7 @@ local function widest_side(extent, most)
 end
 
 -- For work that is bound by memory: long runs along the innermost axis, and the rest of the area along the next ones.
-local function for_streaming(group, chosen, limits, loads)
+local function for_streaming(group, chosen, limits, loads, units)
   local order, sides = chosen.order, chosen.sides
   local innermost, on_gpu = order[#order], limits == ON_GPU
   local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
@@ -291,7 +301,8 @@ local function for_streaming(group, chosen, limits, loads)
   end
   local held = hold_whole(group, chosen)
   local threads, each = block_for(group, chosen, held, run, loads)
-  local left = max((on_gpu and each * threads or limits.area) // held, min(run, limits.whole // held), 1)
+  local left =
+    max((on_gpu and each * threads or area_on_cpu(group, chosen, units)) // held, min(run, limits.whole // held), 1)
   -- The innermost go first, until they make a run, and then those of the loop. On a GPU the last takes all that is
   -- left, which saves variants.
   local waiting, inner, neighbours = {}, #order + 1, 1
@@ -346,7 +357,12 @@ local function for_repeating(group, chosen, limits, looped, units)
   chosen.looped, chosen.repeats = set_of(looped), true
   local held = hold_whole(group, chosen)
   local lead, each = leading_axis(group, chosen, limits, looped, units), 16
-  local left = (limits == ON_GPU and each * THREADS or limits.area) // held
+  local left = (limits == ON_GPU and each * THREADS or 2 * limits.area) // held
+  local longest = max(limits.run, THREADS)
+  if limits == ON_CPU then
+    longest = group.reduced[lead] and 2 * longest
+      or max(min(extents[lead] // (limits.blocks * units), 4 * longest), longest)
+  end
   lists.remove(chosen.order, lead)
   table.insert(chosen.order, lead)
   -- The first axes go to a thread's registers, where what does not vary along a short one is computed only once.
@@ -359,9 +375,7 @@ local function for_repeating(group, chosen, limits, looped, units)
   for _, axis in ipairs(chosen.order) do
     if not sides[axis] then
       local is_short = not group.reduced[axis] and extents[axis] <= SHORT
-      sides[axis] = axis == lead and side_for(group, chosen, axis, max(limits.run, THREADS))
-        or is_short and extents[axis]
-        or 1
+      sides[axis] = axis == lead and side_for(group, chosen, axis, longest) or is_short and extents[axis] or 1
       left, grid[#grid + 1] =
         left // power_covering(sides[axis]), sides[axis] == 1 and not group.reduced[axis] and axis or nil
       blocks = blocks * (group.reduced[axis] and 1 or cdiv(extents[axis], sides[axis]))
@@ -395,7 +409,7 @@ function tiles.choose(group, loads, read, written)
   local is_repeating = not group.part_axis and work >= 8 * max(loaded, stored, limits.least_work)
   local looped = is_repeating and loop_for(group.extents, reducings_of(group))
   local each = looped and for_repeating(group, chosen, limits, looped, units)
-    or for_streaming(group, chosen, limits, loads)
+    or for_streaming(group, chosen, limits, loads, units)
   local area = 1
   for _, side in pairs(chosen.sides) do
     area = area * power_covering(side)

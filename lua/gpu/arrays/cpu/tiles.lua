@@ -6,10 +6,11 @@ local tiles = {}
 local cdiv = gpu.cdiv
 
 tiles.AREA = 4096 -- a few such tiles fit in a core's first cache
+tiles.STRIP = 32 -- the elements that a loop takes at a time
 tiles.LARGE = 1 << 22 -- from here on, work that needs no room in the cache has blocks enough with long tiles
 
 local LEAST_SIZE = 1 << 15 -- below this, fewer variants are worth more
-local LONGEST_EXACT, STRIP = 64, 32
+local LONGEST_EXACT, STRIP = 64, tiles.STRIP
 local MOST_SHAPES = 256
 
 ---@param size integer the elements that the work handles
