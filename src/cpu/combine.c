@@ -7,7 +7,7 @@
 #include "cpu/elements.h"
 #include "cpu/loans.h"
 
-enum { MOST_LANES = 8 * STRIP };
+enum { MOST_LANES = 8 * STRIP, SHORTEST_SCAN = 8 };
 
 typedef struct Track {
   int bytes;
@@ -164,7 +164,7 @@ bool leave_to_reduction(StepPlanner *p, const Node *node) {
     if (node->type.shape.sides[axis] > 1 && (user->at.axis_mask >> axis & 1) != (axis == last)) return false;
   if (node->op != OP_CONVERT && (node->op != OP_SELECT || !hides_ends(p, node, user->operands[1], last))) return false;
   Location tile = lent_value_of(p, node->operands[node->op == OP_SELECT]);
-  if (!find_rows(p, user, tile.dtype) || (node->op == OP_CONVERT && !dtype_is_float(tile.dtype))) return false;
+  if (!find_rows(p, user, tile.dtype)) return false;
   if (node->op == OP_SELECT) keep_until(&p->values[node->operands[0]->id], life->last_use);
   life->masks_rows = node->op == OP_SELECT;
   bind_value(p, node, tile);
@@ -232,7 +232,8 @@ void plan_combine(StepPlanner *p, const Node *node) {
 
   // Many short rows are quicker to combine side by side, unless they can be halved where they are. A few lines that
   // lie side by side are quicker to scan as rows.
-  bool short_rows = c->length < STRIP / 2 && c->width >= STRIP && (scan || !is_power_of_two(c->length));
+  bool short_rows = c->width >= STRIP && (scan ? c->length < (trailing ? SHORTEST_SCAN : STRIP / 2)
+                                               : c->length < STRIP / 2 && !is_power_of_two(c->length));
   if (!c->reverse && c->length > 1 && !short_rows && (trailing || (scan && c->width < STRIP)))
     c->rows = find_rows(p, node, lent_value_of(p, node->operands[0]).dtype);
   if (c->rows) {

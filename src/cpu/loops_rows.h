@@ -24,11 +24,15 @@ enum { RUN = 16 * STRIP };
   X(MIN, I32, I32, LESSER, INT32_MAX, IN_RUNS) \
   X(MAX, I32, I32, GREATER, INT32_MIN, IN_RUNS) \
   X(ADD, U64, U64, PLUS, 0, IN_RUNS) \
+  X(MIN, U8, I32, LESSER, INT32_MAX, AS_BYTES) \
+  X(MAX, U8, I32, GREATER, INT32_MIN, AS_BYTES) \
+  X(MIN, I64, I64, LESSER, INT64_MAX, IN_RUNS) \
+  X(MAX, I64, I64, GREATER, INT64_MIN, IN_RUNS) \
   X(OR, BOOL, BOOL, EITHER, 0, IN_RUNS) \
   X(AND, BOOL, BOOL, BOTH, 1, IN_RUNS)
 
 // Kept a loop until the vectoriser has seen it.
-#define EACH_LANE(count) _Pragma("GCC unroll 4") for (int j = 0; j < (count); j++)
+#define EACH_LANE(count) _Pragma("GCC unroll 8") for (int j = 0; j < (count); j++)
 
 // Reads a strip into the result's dtype. Left to itself, a compiler would copy it in halves of vectors, for which the
 // next load of a whole one has to wait.
@@ -43,9 +47,11 @@ enum { RUN = 16 * STRIP };
 #define VECTOR_OF_U32 VECTOR_OF_F32
 #define VECTOR_OF_I32 VECTOR_OF_F32
 #define VECTOR_OF_U64 VECTOR_OF_F32
+#define VECTOR_OF_I64 VECTOR_OF_F32
 #define VECTOR_OF_BOOL VECTOR_OF_F32
 #ifdef X86
 #define VECTOR_OF_F16(from) (Vector) fetch((const char *)(from), DTYPE_F16)
+#define VECTOR_OF_U8(from) (Vector) fetch((const char *)(from), DTYPE_U8)
 #define VECTOR_OF_BF16(from) (Vector) fetch((const char *)(from), DTYPE_BF16)
 #else
 #define FOUR(widen, from) \
@@ -53,10 +59,11 @@ enum { RUN = 16 * STRIP };
 #define WIDEN_F16(code) widen_float(code, 16, 10, 0x7c00, true)
 #define WIDEN_BF16(code) F32_of_bits((U32)(code) << 16)
 #define VECTOR_OF_F16(from) FOUR(WIDEN_F16, from)
+#define VECTOR_OF_U8(from) FOUR(+, from)
 #define VECTOR_OF_BF16(from) FOUR(WIDEN_BF16, from)
 #endif
 
-// These two define a function that brings a row of a strip or more down to a strip.
+// These three define a function that brings a row of a strip or more down to a strip.
 #define IN_RUNS(name, combiner, From, T, COMBINE, identity) \
   TARGET INLINE void run_##name(T *restrict lanes, const From *restrict in, int count) { \
     READ_STRIP(T, lanes, From, in); \
@@ -114,6 +121,15 @@ enum { RUN = 16 * STRIP };
       U32 least = (I32)high > (I32)bits_of_F32(INFINITY) ? high : (I32)low < 0 ? high_unsigned : low; \
       out[j] = out[STRIP / 2 + j] = F32_of_bits(OP_##combiner == OP_MAX ? greatest : least); \
     } \
+  }
+
+// The extremes of bytes are widened only at the end.
+#define AS_BYTES(name, combiner, From, T, COMBINE, identity) \
+  TARGET INLINE void name(T *restrict out, const U8 *restrict in, int count) { \
+    U8 lanes[STRIP]; \
+    READ_STRIP(U8, lanes, BOOL, in + count - STRIP); \
+    for (; count > STRIP; count -= STRIP, in += STRIP) EACH_LANE(STRIP) lanes[j] = COMBINE(lanes[j], in[j]); \
+    READ_STRIP(T, out, U8, lanes); \
   }
 
 // Each row is first brought down to a strip, and that to a FEW elements; it is read past its end only if it is shorter

@@ -165,7 +165,8 @@ const CpuProgram *cpu_prepare(Arena *arena, const Kernel *kernel, bool checked) 
   add_instruction(&p, CODE_END, (Step){0});
   PUSH(arena, program->setup.list, (Instruction){.code = CODE_END});
   program->pace = (int)LESSER(p.foreseen_bytes / GREATER(p.hints, 1) + 1, CACHE_LINE);
-  if (!p.hints) program->foresights = 0;
+  // Hints for a small part of what is foreseen cost more than they bring.
+  if (p.foreseen_bytes > 3 * CACHE_LINE * p.hints) program->foresights = 0;
   // A loop may read a strip from any slot.
   new_slot(&p, STRIP * sizeof(Scalar));
   return program;

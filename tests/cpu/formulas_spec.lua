@@ -167,6 +167,22 @@ describe("a reduction of rows on the CPU", function()
     end
   end)
 
+  it("finds the extremes of bytes and of 64-bit integers at any place", function()
+    for dtype, extremes in pairs { u8 = { min = 3, max = 250 }, i64 = { min = -(1 << 60), max = 1 << 60 } } do
+      for name, extreme in pairs(extremes) do
+        for _, width in ipairs { 32, 75 } do
+          local rows = list(width, function(i)
+            return list(width, function(j) return i == j and extreme or 100 + j end)
+          end)
+          local x, out = on_cpu(rows, dtype), gpu.empty({ width, 1 }, { dtype = dtype, device = "cpu" })
+          local function reduce() out:store({ 1, 1 }, gpu[name](x:load({ 1, 1 }, { width, width }), 2)) end
+          gpu.kernel(reduce):launch(1)
+          expect(out:reshape(-1):totable(), list(width, function() return extreme end), name .. " of " .. dtype)
+        end
+      end
+    end
+  end)
+
   it("leaves out what a mask of positions hides, and no more", function()
     math.randomseed(1)
     for _, dtype in ipairs { "f32", "bf16" } do

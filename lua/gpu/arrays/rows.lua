@@ -201,8 +201,8 @@ end
 local function launch(how, kernels, out, x, ...)
   local count, width = table.unpack(x.shape)
   if cpu_tiles.pay(x.size, x) and width <= WIDEST_ON_CPU then
-    local side = cpu_tiles.side(width, WIDEST_ON_CPU)
-    local shape = { cpu_tiles.rest(count, cpu_tiles.AREA, side), side }
+    local side = cpu_tiles.row_side(width, WIDEST_ON_CPU)
+    local shape = { cpu_tiles.rest(count, 2 * cpu_tiles.AREA, side), side }
     return kernels.on_cpu(shape):launch(gpu.cdiv(count, shape[1]), side == width, out, x, shape, ...)
   end
   local limits = x.dtype == "f64" and F64 or USUAL

@@ -41,7 +41,7 @@ local LONG_LOOP = 16384 -- the elements from which a block that loops gets more 
 local LIGHT, MODERATE, HEAVY = 24, 32, 128 -- simple operations for each element
 local LITTLE_WORK, MUCH_WORK = 1 << 16, 1 << 20
 local SHORT, MOST_DOUBLINGS = 4, 24
-local STRIP, TILES_A_CORE = cpu_tiles.STRIP, 8
+local TILES_A_CORE = 8
 
 ---@param device string
 ---@return fusion.TileLimits, integer multiprocessors
@@ -208,9 +208,7 @@ local function side_for(group, chosen, axis, most)
   local extent = group.extents[axis]
   most = cpu_tiles.power_within(most)
   if not chosen.fits then return min(power_covering(extent), most) end
-  local side = cpu_tiles.side(extent, most)
-  -- Only rows of whole strips are read and written in their arrays.
-  return side > 2 * STRIP and axis == chosen.order[#chosen.order] and cdiv(side, STRIP) * STRIP or side
+  return (axis == chosen.order[#chosen.order] and cpu_tiles.row_side or cpu_tiles.side)(extent, most)
 end
 
 -- A tile of several axes costs a CPU more to start, so it is larger, if that leaves blocks enough.

@@ -8,7 +8,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local BLOCKS, LEAST_STEPS, MOST_STEPS = 64, 8, 64
-local MANY_LONG_TILES = 1 << 18
+local MUCH_WORK, LONG_ROW = 1 << 22, 128
 
 -- For argmin and argmax: the best of each row, which is NaN if any is, and where it first stands.
 local function first_best(choose, tile, before)
@@ -87,11 +87,22 @@ local function tiles_for(outer, length, inner, by_rows, in_place)
   local area, across = tiles.AREA, tiles.side(inner, tiles.widest_for(outer * inner))
   -- With little work, a second launch counts: each core then gets its share of the lines from end to end.
   local share = cdiv(inner, cdiv(operands.devices.cpu.multiprocessors, outer))
-  local is_whole = outer * length * inner < tiles.LARGE and outer < BLOCKS // 4 and share >= 64 and share <= 512
+  local is_whole = outer * length * inner < MUCH_WORK and outer < BLOCKS // 4 and share >= 64 and share <= 512
   if is_whole then across = cdiv(share, 32) * 32 end
   local along = tiles.power_within(math.min(area // across, math.max(length // LEAST_STEPS, 1)))
+  -- A tile is read in its array only if its rows are evenly spaced, and long or whole strips.
+  if (inner > LONG_ROW or inner % 32 == 0) and 2 * along * across <= area and 2 * outer * across >= area then
+    along = 1
+  end
   local down = tiles.rest(outer, area, along * across)
   return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }, is_whole
+end
+
+-- Some dtypes are widened as their rows are reduced, if they can hold the padding.
+local function is_widened_as_read(dtype, how)
+  local identity = how.identities[1]
+  if dtype == "u8" then return how.dtypes[1] == "i32" and (identity == 0 or identity == 255) end
+  return dtype:find "f16" ~= nil and (identity == 0 or identity == math.huge or identity == -math.huge)
 end
 
 -- Of `all` the steps along a line, a part takes so many. Those past its end would be all padding.
@@ -107,13 +118,9 @@ end
 local function reduce_lines(outs, xs, how, lift, divisor)
   local outer, length, inner = table.unpack(xs[1].shape)
   local by_rows = inner == 1 and (#how.dtypes == 1 or lift ~= nil and how.choose ~= nil)
-  -- Floats of 16 bits hold the identities of the named reductions, and are widened as their rows are read.
-  local identity = how.identities[1]
-  local pads_fit = #xs == 1
-    and xs[1].dtype:find "f16" ~= nil
-    and (identity == 0 or identity == math.huge or identity == -math.huge)
+  local pads_fit = #xs == 1 and is_widened_as_read(xs[1].dtype, how)
   local in_place = (xs[1].dtype == how.dtypes[1] or pads_fit) and xs[1].strides[2] == 1 and not lift
-  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place and xs[1].size >= MANY_LONG_TILES)
+  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place and xs[1].size >= tiles.LARGE)
   local blocks = grid[1] * grid[3]
   local steps = math.min(
     math.max((is_whole or 2 * blocks >= BLOCKS) and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS),

@@ -1,6 +1,7 @@
 -- Scans of large arrays on the CPU, where there are lines enough for a block to take its own from end to end.
 local gpu = require "gpu"
 local lines = require "gpu.arrays.lines"
+local operands = require "gpu.arrays.operands"
 local tiles = require "gpu.arrays.cpu.tiles"
 
 local FEW_STEPS, MOST_STEPS, LEAST_BLOCKS = 32, 512, 4
@@ -37,7 +38,9 @@ end, "scan")
 return function(outs, xs, how)
   local outer, length, inner = table.unpack(xs[1].shape)
   local shape, grid = tiles.of_lines(outer, length, inner, tiles.AREA, tiles.widest_for(outer * inner) // 2)
-  if grid[2] > (grid[1] * grid[3] < LEAST_BLOCKS and FEW_STEPS or MOST_STEPS) then return false end
+  -- Blocks that share a line do twice the work.
+  local is_few = grid[1] * grid[3] < math.min(LEAST_BLOCKS, gpu.cdiv(operands.devices.cpu.multiprocessors, 2))
+  if grid[2] > (is_few and FEW_STEPS or MOST_STEPS) then return false end
   kernel_for(shape):launch({ grid[1], grid[3] }, outs, xs, how, shape)
   return true
 end

@@ -6,11 +6,10 @@ local tiles = {}
 local cdiv = gpu.cdiv
 
 tiles.AREA = 4096 -- a few such tiles fit in a core's first cache
-tiles.STRIP = 32 -- the elements that a loop takes at a time
-tiles.LARGE = 1 << 22 -- from here on, work that needs no room in the cache has blocks enough with long tiles
+tiles.LARGE = 1 << 18 -- from here on, work that needs no room in the cache has blocks enough with long tiles
 
 local LEAST_SIZE = 1 << 15 -- below this, fewer variants are worth more
-local LONGEST_EXACT, STRIP = 64, tiles.STRIP
+local LONGEST_EXACT, STRIP = 64, 32
 local MOST_SHAPES = 256
 
 ---@param size integer the elements that the work handles
@@ -36,6 +35,15 @@ function tiles.side(extent, most)
   if extent <= LONGEST_EXACT then return extent end
   local grain = math.max(power_within(extent) // 8, STRIP // 2)
   return cdiv(extent, grain) * grain
+end
+
+-- For a last axis along which some operand repeats. Only if rows are whole strips is that not spread out first.
+---@param extent integer
+---@param most integer
+---@return integer
+function tiles.row_side(extent, most)
+  local side = tiles.side(extent, most)
+  return side > LONGEST_EXACT and cdiv(side, STRIP) * STRIP or side
 end
 
 -- The side that fills the rest of an area. Unlike the others, it is a power of two.
