@@ -111,6 +111,18 @@ local function shrink(tile, sizes, dtype, room)
   end
 end
 
+-- The side that wastes the least on padding, if starting a tile costs as much as `start` more elements.
+local function best_side(extent, sides, start)
+  local best, least = nil, math.huge
+  for _, side in ipairs(sides) do
+    local cost = cdiv(extent, side) * (side + start)
+    if cost < least then
+      best, least = side, cost
+    end
+  end
+  return best
+end
+
 -- A CPU multiplies even one query faster than it takes sums along rows. Its products go six rows at a time.
 ---@param sizes gpu.AttentionSizes
 ---@return gpu.AttentionTile
@@ -120,7 +132,10 @@ local function cpu_tile(sizes)
   -- With few rows, each step's start counts.
   local keys = (sizes.keys <= 128 or sizes.demands and sizes.demands.mask) and 128 or 256
   if rows <= 12 then return { rows = rows <= 2 and 2 or rows <= 4 and 4 or 12, keys = keys } end
-  return { rows = rows <= 24 and 24 or sizes.queries <= 48 and 48 or 96, keys = 128 }
+  if rows <= 24 or sizes.queries <= 48 or sizes.demands then
+    return { rows = rows <= 24 and 24 or sizes.queries <= 48 and 48 or 96, keys = 128 }
+  end
+  return { rows = best_side(sizes.queries, { 72, 96, 120 }, 12), keys = best_side(sizes.keys, { 96, 128, 160 }, 16) }
 end
 
 ---@param id string
