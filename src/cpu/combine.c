@@ -112,12 +112,13 @@ static bool run_doubling_scan(const Step *step, Thread *thread) {
   return true;
 }
 
-static RowLoop *find_rows(const StepPlanner *p, const Node *node, DType from) {
+static RowLoop *find_rows(const StepPlanner *p, const Node *node, DType from, bool squares) {
   Op combiner = ir_combiner(node);
   DType to = node->operands[0]->type.dtype;
   if (combiner == OP_ADD) from = without_sign(from), to = without_sign(to);
   for (const RowEntry *entry = p->program->loops->rows; entry->loop; entry++)
-    if (entry->op == node->op && entry->combiner == combiner && entry->from == from && entry->to == to)
+    if (entry->op == node->op && entry->combiner == combiner && entry->from == from && entry->to == to &&
+        entry->squares == squares)
       return entry->loop;
   return NULL;
 }
@@ -140,33 +141,46 @@ static bool is_leading(const Node *mask) {
   return shape_size(&count->type.shape) == side && shape_size(&mask->type.shape) == side;
 }
 
-// Whether it sets the end of each row to the reduction's identity.
-static bool hides_ends(StepPlanner *p, const Node *select, const Node *identity, int last) {
-  const Node *other = ir_as_constant(select->operands[2]);
-  if (!other || identity->op != OP_CONSTANT || other->at.constant.i != identity->at.constant.i ||
-      !is_leading(select->operands[0]))
+// Whether it sets the end of each row, along that axis, to the reduction's identity.
+static bool hides_ends(const Node *select, const Node *identity, int axis) {
+  const Node *mask = select->operands[0], *other = ir_as_constant(select->operands[2]);
+  if (!other || identity->op != OP_CONSTANT || other->at.constant.i != identity->at.constant.i || !is_leading(mask))
     return false;
-  Location mask = compact_value(lent_value_of(p, select->operands[0]));
-  int side = select->type.shape.sides[last];
-  return shape_size(&mask.shape) == side && mask.strides[last] == 1 &&
-         shape_size(&without_shaping(select->operands[0])->type.shape) == side;
+  if (mask->op == OP_BROADCAST) mask = source_of(mask);
+  int side = select->type.shape.sides[axis];
+  return mask->type.shape.rank == select->type.shape.rank && mask->type.shape.sides[axis] == side &&
+         shape_size(&mask->type.shape) == side && shape_size(&without_shaping(mask)->type.shape) == side;
+}
+
+static const Node *sole_user(const StepPlanner *p, const Node *node) {
+  const Life *life = &p->lives[node->id];
+  return life->uses == 1 && life->user && life->user->region == node->region ? life->user : NULL;
+}
+
+// The reduction of long rows that alone uses the node, or NULL. A selection must hide just the ends of the rows.
+static const Node *reduction_of(const StepPlanner *p, const Node *node) {
+  const Node *user = sole_user(p, node);
+  const Shape *shape = &node->type.shape;
+  int last = shape->rank - 1;
+  while (last > 0 && shape->sides[last] == 1) last--;
+  if (!user || user->op != OP_REDUCE || user->at.reverse || user->results.count != 1 || last < 0 ||
+      shape->sides[last] < STRIP)
+    return NULL;
+  for (int axis = 0; axis <= last; axis++)
+    if (shape->sides[axis] > 1 && (user->at.axis_mask >> axis & 1) != (axis == last)) return NULL;
+  return node->op != OP_SELECT || hides_ends(node, user->operands[1], last) ? user : NULL;
 }
 
 bool leave_to_reduction(StepPlanner *p, const Node *node) {
+  bool squares = node->op == OP_MUL && node->operands[0] == node->operands[1], masks = node->op == OP_SELECT;
+  const Node *user = sole_user(p, node), *operand = node->operands[masks];
+  if (!user || !(squares || masks || node->op == OP_CONVERT)) return false;
+  const Node *reduction = reduction_of(p, squares && user->op == OP_SELECT ? user : node);
+  Location tile = lent_value_of(p, operand);
+  if (!reduction || !find_rows(p, reduction, tile.dtype, squares)) return false;
   Life *life = &p->lives[node->id];
-  const Node *user = life->user;
-  int last = node->type.shape.rank - 1;
-  while (last > 0 && node->type.shape.sides[last] == 1) last--;
-  if (life->uses != 1 || !user || user->op != OP_REDUCE || user->region != node->region || last < 0 ||
-      node->type.shape.sides[last] < STRIP || user->at.reverse || user->results.count != 1)
-    return false;
-  for (int axis = 0; axis <= last; axis++)
-    if (node->type.shape.sides[axis] > 1 && (user->at.axis_mask >> axis & 1) != (axis == last)) return false;
-  if (node->op != OP_CONVERT && (node->op != OP_SELECT || !hides_ends(p, node, user->operands[1], last))) return false;
-  Location tile = lent_value_of(p, node->operands[node->op == OP_SELECT]);
-  if (!find_rows(p, user, tile.dtype)) return false;
-  if (node->op == OP_SELECT) keep_until(&p->values[node->operands[0]->id], life->last_use);
-  life->masks_rows = node->op == OP_SELECT;
+  if (masks) keep_until(&p->values[node->operands[0]->id], life->last_use);
+  life->masks_rows = masks, life->squares_rows = squares || p->lives[operand->id].squares_rows;
   bind_value(p, node, tile);
   return true;
 }
@@ -235,7 +249,8 @@ void plan_combine(StepPlanner *p, const Node *node) {
   bool short_rows = c->width >= STRIP && (scan ? c->length < (trailing ? SHORTEST_SCAN : STRIP / 2)
                                                : c->length < STRIP / 2 && !is_power_of_two(c->length));
   if (!c->reverse && c->length > 1 && !short_rows && (trailing || (scan && c->width < STRIP)))
-    c->rows = find_rows(p, node, lent_value_of(p, node->operands[0]).dtype);
+    c->rows =
+        find_rows(p, node, lent_value_of(p, node->operands[0]).dtype, p->lives[node->operands[0]->id].squares_rows);
   if (c->rows) {
     plan_rows(p, node, c);
     return;

@@ -128,6 +128,7 @@ typedef struct RowEntry {
   Op op, combiner; // REDUCE or SCAN, and with what
   DType from, to;
   RowLoop *loop;
+  bool squares; // each element first
 } RowEntry;
 
 // Over unsigned keys of one size.

@@ -43,6 +43,8 @@ enum { RUN = 16 * STRIP };
     UNROLL for (int k = 0; k < STRIP; k += LANES) * (Vector *)((to) + k) = VECTOR_OF_##From((from) + k); \
   } while (0)
 #define VECTOR_OF_F32(from) *(const Vector *)(from)
+typedef F32 SQUARED;
+#define VECTOR_OF_SQUARED(from) (VECTOR_OF_F32(from) * VECTOR_OF_F32(from))
 #define VECTOR_OF_F64 VECTOR_OF_F32
 #define VECTOR_OF_U32 VECTOR_OF_F32
 #define VECTOR_OF_I32 VECTOR_OF_F32
@@ -176,6 +178,7 @@ enum { FEW = STRIP / 4, FOLDED = 32 * STRIP };
     } \
   }
 REDUCTIONS(X)
+X(ADD, SQUARED, F32, PLUS, 0, IN_RUNS)
 #undef X
 
 // X(dtype, that of the running sum, the integer of that one's size)
@@ -210,6 +213,7 @@ RUNNING_SUMS(X)
 #undef X
 
 #define REDUCTION_ENTRY(combiner, From, T, ...) \
-  {OP_REDUCE, OP_##combiner, DTYPE_##From, DTYPE_##T, reduce_##combiner##_##From},
-#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, DTYPE_##T, scan_##T},
-static const RowEntry row_loops[] = {REDUCTIONS(REDUCTION_ENTRY) RUNNING_SUMS(SCAN_ENTRY){0}};
+  {OP_REDUCE, OP_##combiner, DTYPE_##From, DTYPE_##T, reduce_##combiner##_##From, false},
+#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, DTYPE_##T, scan_##T, false},
+static const RowEntry row_loops[] = {{OP_REDUCE, OP_ADD, DTYPE_F32, DTYPE_F32, reduce_ADD_SQUARED, true},
+                                     REDUCTIONS(REDUCTION_ENTRY) RUNNING_SUMS(SCAN_ENTRY){0}};

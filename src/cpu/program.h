@@ -156,7 +156,8 @@ typedef struct Life {
   int uses, other_uses; // than by a load or a store
   int half_uses;        // that take only one half of its 64 bits
   const Node *user;     // the last; NULL for a yield
-  bool masks_rows;      // it is a selection that is left to a reduction
+  // What a reduction has yet to do to its value: see leave_to_reduction.
+  bool masks_rows, squares_rows;
 } Life;
 
 typedef struct StepPlanner {
@@ -230,7 +231,8 @@ DType without_sign(DType dtype);
 
 // combine.c
 void plan_combine(StepPlanner *p, const Node *node);
-// Gives an elementwise node its operand's value, if it only widens or masks rows for a reduction that can do so itself.
+// Gives an elementwise node its operand's value, if it only widens, squares or masks rows for a reduction that can do
+// so itself.
 bool leave_to_reduction(StepPlanner *p, const Node *node);
 
 // mma.c

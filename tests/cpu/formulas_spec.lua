@@ -183,6 +183,27 @@ describe("a reduction of rows on the CPU", function()
     end
   end)
 
+  it("sums squares, with a mask or without, and with any padding", function()
+    local rows = list(3, function(i)
+      return list(70, function(j) return j - 20.0 * i end)
+    end)
+    for _, count in ipairs { 0, 8, 64, 80, false } do
+      for pad = 0, 3, 3 do
+        local x, out = on_cpu(rows, "f32"), gpu.empty({ 4, 1 }, { device = "cpu" })
+        local kernel = gpu.kernel(function()
+          local tile = x:load({ 1, 1 }, { 4, 96 }, { pad = pad })
+          local shown = count and gpu.arange(96, "i32"):unsqueeze(1):le(count)
+          out:store({ 1, 1 }, (count and gpu.where(shown, tile * tile, 0) or tile * tile):sum(2))
+        end)
+        kernel:launch(1)
+        local want = list(4, function(i)
+          return reduced(list(96, function(j) return (rows[i] and rows[i][j] or pad) ^ 2 end), "sum", count or 96)
+        end)
+        expect(out:reshape(-1):totable(), want, ("%s squares"):format(count))
+      end
+    end
+  end)
+
   it("leaves out what a mask of positions hides, and no more", function()
     math.randomseed(1)
     for _, dtype in ipairs { "f32", "bf16" } do
