@@ -421,7 +421,20 @@
 ---@field fftshift gpu.Shift # Rolled so that the frequency 0 is in the middle.
 ---@field ifftshift gpu.Shift # The inverse of fftshift.
 
+---@class gpu.Optimiser
+---@field lr number|gpu.Array # The learning rate of the steps to come.
+---@field step fun(o: gpu.Optimiser, gradients: gpu.Array|table) # Updates the parameters in place.
+---@field state fun(o: gpu.Optimiser): table<string, gpu.Array> # Its moments and its count of steps, by name.
+---@field load fun(o: gpu.Optimiser, state: table<string, gpu.Array>) # Copies in what o:state() gave.
+
+---@class gpu.Optim
+--- Gradient descent. The options are lr, momentum, nesterov, weight_decay and max_norm.
+---@field sgd fun(parameters: gpu.Array|table, options?: table): gpu.Optimiser
+--- Adam with decoupled weight decay. The options are lr, betas, eps, weight_decay and max_norm.
+---@field adamw fun(parameters: gpu.Array|table, options?: table): gpu.Optimiser
+
 ---@class gpu: gpu.Operations
+---@field optim gpu.Optim # Optimisers.
 ---@field fft gpu.Fft # Fourier transforms.
 ---@field linalg gpu.Linalg # Linear algebra: systems, factorisations and norms.
 ---@field array fun(nested: table|number|boolean, dtype?: gpu.Placement): gpu.Array # An array of these elements.
@@ -449,6 +462,7 @@
 ---@field csr fun(offsets: gpu.Array, columns: gpu.Array, values: gpu.Array, shape: integer[]): gpu.Csr
 ---@field einsum fun(subscripts: string, ...: gpu.Array|gpu.Out): any # Sums of products, as in "ij,jk->ik".
 ---@field seed fun(n: integer) # Makes the random arrays that follow the same in every run.
+---@field random_state fun(state?: gpu.Array): gpu.Array # Gives the state of the random arrays, and may set it.
 ---@field random fun(seed: gpu.Value, counters: gpu.Value): gpu.Value # An f32 in [0, 1) for each counter.
 ---@field random_normal fun(seed: gpu.Value, counters: gpu.Value): gpu.Value # A standard normal f32 for each counter.
 --- Joined along an axis, by default the first.

@@ -15,6 +15,7 @@ static const char *const in_lua[][2] = {
     {"gpu.arrays.sequences", "rand"},
     {"gpu.arrays.sequences", "randn"},
     {"gpu.arrays.sequences", "seed"},
+    {"gpu.arrays.sequences", "random_state"},
     {"gpu.files", "read"},
     {"gpu.files", "write"},
     {"gpu.printing.show", "show"},
@@ -164,6 +165,16 @@ static void add_fft(lua_State *L) {
   lua_setfield(L, -2, "fft");
 }
 
+static void add_optim(lua_State *L) {
+  static const char *const names[] = {"adamw", "sgd"};
+  lua_createtable(L, 0, COUNT_OF(names));
+  for (int i = 0; i < COUNT_OF(names); i++) {
+    library_push(L, "gpu.optim", names[i], false);
+    lua_setfield(L, -2, names[i]);
+  }
+  lua_setfield(L, -2, "optim");
+}
+
 static void push_gpu(lua_State *L) {
   open_runtime(L);
   precede_exit(L);
@@ -198,6 +209,7 @@ static void push_gpu(lua_State *L) {
   add_operations(L, OPERATION_FUNCTION);
   add_linalg(L);
   add_fft(L);
+  add_optim(L);
   for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);

@@ -139,6 +139,23 @@ static int core_layouts_key(lua_State *L) {
   return 1;
 }
 
+// core.elements(a): a string that is the same for all views of just a's elements, or nil if it has none. Then the
+// address of the lowest, and that of the highest if a has all those between.
+static int core_elements(lua_State *L) {
+  const Array *array = check_live_array(L, 1);
+  Strided view = array->view;
+  if (!strided_size(&view)) return lua_pushnil(L), lua_pushinteger(L, 0), 2;
+  strided_simplify(1, (Strided *[]){&view});
+  int64_t first = (int64_t)(uintptr_t)view.data, bytes = dtype_bytes(view.dtype);
+  int64_t words[3 + 2 * MAX_RANK] = {(int64_t)(uintptr_t)array_device(array), first, bytes};
+  for (int axis = 0; axis < view.rank; axis++)
+    words[3 + 2 * axis] = view.shape[axis], words[4 + 2 * axis] = view.shape[axis] > 1 ? view.strides[axis] : 1;
+  lua_pushlstring(L, (const char *)words, (size_t)(3 + 2 * view.rank) * sizeof *words);
+  lua_pushinteger(L, first);
+  lua_pushinteger(L, first + (view.shape[0] - 1) * bytes);
+  return view.rank == 1 && words[4] == 1 ? 3 : 2;
+}
+
 // core.kind(...): "tile" if there is a tile among the arguments, else "array" if there is an array, else nil. And
 // whether any of them is complex.
 static int core_kind(lua_State *L) {
@@ -200,6 +217,7 @@ const luaL_Reg operand_functions[] = {
     {"regroup", core_regroup},
     {"span", core_span},
     {"layouts_key", core_layouts_key},
+    {"elements", core_elements},
     {"kind", core_kind},
     {"dtypes_key", core_dtypes_key},
     {"freeze", core_freeze},

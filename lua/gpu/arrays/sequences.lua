@@ -159,6 +159,20 @@ function sequences.seed(n)
   source.seed, source.drawn = whole, 0
 end
 
+-- Gives the state from before the call.
+---@param state gpu.Array?
+---@return gpu.Array
+function sequences.random_state(state)
+  if core.capturing() then error "gpu.random_state cannot be used inside gpu.capture: call it between launches" end
+  local before = gpu.array({ generator.seed, generator.drawn }, { dtype = "i64", device = "cpu" })
+  if state == nil then return before end
+  if not core.is_array(state) or state.dtype ~= "i64" or state.ndim ~= 1 or #state ~= 2 then
+    error(("gpu.random_state takes the two i64 that it gave, not %s: a seed goes to gpu.seed"):format(core.show(state)))
+  end
+  generator.seed, generator.drawn = table.unpack(state:totable())
+  return before
+end
+
 -- Of each float dtype: the steps from 0 to 1 that it holds exactly.
 local STEPS = { f8e5m2 = 2 ^ 3, f8e4m3 = 2 ^ 4, bf16 = 2 ^ 8, f16 = 2 ^ 11, f32 = 2 ^ 24, f64 = 2 ^ 24 }
 
