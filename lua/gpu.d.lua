@@ -170,6 +170,8 @@
 ---@field free fun(a: gpu.Array) # Frees the memory now; a later use is an error.
 ---@field keep fun(a: gpu.Array): gpu.Array # Lets a result outlive the fused call that made it.
 --- Whether |a - b| <= atol + rtol * |b| everywhere.
+---@field item fun(a: gpu.Value): any # The one element, as a Lua value. It leaves the derivative behind.
+---@field detach fun(a: gpu.Value): gpu.Array # A copy that leaves the derivative behind.
 ---@field allclose fun(a: any, b: any, options?: { rtol: number?, atol: number?, equal_nan: boolean? }): boolean
 ---@field dot fun(a: gpu.Array, b: gpu.Array, options?: gpu.Out): gpu.Value # The sum of the products of two vectors.
 --- exp(x) over its sum, by default along the last axis.
@@ -490,6 +492,8 @@
 ---@field info fun(): string # Describes the devices, the driver, NVRTC and the cache.
 ---@field stream fun(id?: string): gpu.Stream # A queue whose work may overlap that of others.
 ---@field fuse fun(f: function): function # Gives f with its whole-array operations run as a few kernels.
+---@field grad fun(f: function): function # Gives a function with f's value, its gradients, and its other results.
+---@field differentiable fun(forward: function, backward: function): function # Gives `forward` with that derivative.
 ---@field explain fun(f: function, ...: any): gpu.ExplainedLaunch[] # Runs f fused, and lists its launches.
 ---@field capture fun(f: function): gpu.Graph # Records what f queues, without running it.
 ---@field time fun(f: function): number # The median seconds that f's work takes on the device.

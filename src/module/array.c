@@ -154,6 +154,7 @@ static int collect_array(lua_State *L) {
 // A record holds what it uses, but the host may reuse the memory that it lent as soon as this returns.
 int array_free(lua_State *L) {
   const Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
+  if (array) RETURN_IF_TAKEN(L, module_even_closed(L), "free", NULL);
   if (array && array->owned && array->owned->borrowed) record_settle(L, module_of_device(array->owned->device));
   return collect_array(L);
 }
@@ -249,7 +250,10 @@ static int array_index(lua_State *L) {
   if (is_mask(L, 2)) return library_call_recorded(L, "gpu.library.masks", "get", 2, 1), 1;
   if (to_array(L, 2) || lua_isboolean(L, 2)) return call_method(L, "gather");
   if (lua_istable(L, 2)) fail(L, "an array takes one index at a time: write a[i][j]");
-  if (array->view.rank == 1) array_await(L, module_of_array(array), array, false);
+  if (array->view.rank == 1) {
+    RETURN_IF_TAKEN(L, module_of_array(array), "__index", NULL);
+    array_await(L, module_of_array(array), array, false);
+  }
   if (!pick(L, array, &part))
     lua_pushnil(L);
   else if (!part.rank)
@@ -291,6 +295,7 @@ static int array_length(lua_State *L) {
 
 static int array_tostring(lua_State *L) {
   const Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
+  RETURN_IF_TAKEN(L, module_even_closed(L), "__tostring", NULL);
   if (array && !array_device(array))
     lua_pushstring(L, "a freed array");
   else
@@ -298,14 +303,18 @@ static int array_tostring(lua_State *L) {
   return 1;
 }
 
-static int array_compare(lua_State *L) {
+static int compare(lua_State *L, const char *event) {
+  RETURN_IF_TAKEN(L, module_of(L), event, NULL);
   fail(L, "outside a kernel Lua makes one boolean of a comparison: for one by element, write a:lt(b), le, gt or ge");
 }
+
+static int array_less(lua_State *L) { return compare(L, "__lt"); }
+static int array_at_most(lua_State *L) { return compare(L, "__le"); }
 
 void array_open(lua_State *L) {
   static const luaL_Reg events[] = {
       {"__close", array_free}, {"__len", array_length}, {"__tostring", array_tostring},
-      {"__lt", array_compare}, {"__le", array_compare}, {NULL, NULL},
+      {"__lt", array_less},    {"__le", array_at_most}, {NULL, NULL},
   };
   static const luaL_Reg with_methods[] = {{"__index", array_index}, {"__newindex", array_newindex}, {NULL, NULL}};
   lua_insert(L, -2);

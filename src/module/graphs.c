@@ -131,6 +131,7 @@ static int lua_graph_launch(lua_State *L) {
   const LuaGraph *graph = check_graph(L, "launch");
   if (lua_gettop(L) > 1) fail(L, "g:launch takes no arguments: keep what changes in an array, and write to that");
   Module *module = module_of(L);
+  if (module->watched) fail(L, "gpu.grad cannot see what a graph does: call the function that was captured");
   record_settle(L, module);
   lua_getiuservalue(L, 1, 1);
   if (!graph->freed && lua_getfield(L, 2, "before_launch") != LUA_TNIL) lua_call(L, 0, 0);

@@ -81,8 +81,10 @@ void library_call_recorded(lua_State *L, const char *module, const char *field, 
 // Being C, this also keeps the user's line on the stack when the call is a tail call.
 static int call_library(lua_State *L) {
   const char *module = lua_tostring(L, lua_upvalueindex(1)), *field = lua_tostring(L, lua_upvalueindex(2));
-  (lua_toboolean(L, lua_upvalueindex(3)) ? library_call_recorded : library_call)(L, module, field, lua_gettop(L),
-                                                                                 LUA_MULTRET);
+  const Module *state = lua_touserdata(L, lua_upvalueindex(4));
+  bool recorded = lua_toboolean(L, lua_upvalueindex(3));
+  RETURN_IF_TAKEN(L, state, field, recorded ? module : NULL);
+  call_pausing(L, recorded ? NULL : state->record, module, field, lua_gettop(L), LUA_MULTRET);
   return lua_gettop(L);
 }
 
@@ -90,7 +92,8 @@ void library_push(lua_State *L, const char *module, const char *field, bool reco
   lua_pushstring(L, module);
   lua_pushstring(L, field);
   lua_pushboolean(L, recorded);
-  lua_pushcclosure(L, call_library, 3);
+  lua_pushlightuserdata(L, module_even_closed(L));
+  lua_pushcclosure(L, call_library, 4);
 }
 
 void library_open(lua_State *L) {

@@ -24,6 +24,8 @@ static const char *const in_lua[][2] = {
     {"gpu.tuning.profiling", "profile"},
     {"gpu.fusion.explain", "explain"},
     {"gpu.fusion", "fuse"},
+    {"gpu.gradients", "grad"},
+    {"gpu.gradients", "differentiable"},
 };
 
 // The functions of `gpu.linalg`, from the module of that name.

@@ -14,7 +14,8 @@ typedef struct Module {
   lua_State *main_thread;
   lua_Hook hook;         // the main thread's, at the last launch
   struct Record *record; // of the innermost call of a fused function, or NULL
-  bool dry_run;          // see fusion/fusion.h
+  bool watched;          // by gpu.grad
+  bool dry_run;          // for both, see fusion/fusion.h
 } Module;
 
 // Before work that the CPU may take long over. An interpreter answers Ctrl-C by setting a hook, and nothing else sets

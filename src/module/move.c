@@ -224,8 +224,9 @@ static int move_clone(lua_State *L) {
 
 static int move_to(lua_State *L) {
   refuse_surplus(L, 2, "a:to(device):astype(dtype)");
-  DType dtype = check_live_array(L, 1)->view.dtype;
-  DType named;
+  const Array *array = check_live_array(L, 1);
+  RETURN_IF_TAKEN(L, module_of_array(array), "to", NULL);
+  DType dtype = array->view.dtype, named;
   if (lua_type(L, 2) == LUA_TSTRING && dtype_parse(lua_tostring(L, 2), &named))
     fail(L, "a:to takes a device: to convert, write a:astype(\"%s\")", dtype_name(named));
   array_clone(L, 1, check_device(L, 2), dtype);
@@ -283,6 +284,7 @@ static const Array *check_readable(lua_State *L) {
 }
 
 static int move_totable(lua_State *L) {
+  RETURN_IF_TAKEN(L, module_of_array(check_live_array(L, 1)), "totable", NULL);
   const Array *array = check_readable(L);
   bool on_host = array_device(array)->is_host;
   // A broadcast or empty array costs nothing, but its tables would grow until the system ended the process.

@@ -85,6 +85,7 @@ local ARGUMENTS = {
   unroll = function() return 1, 2 end,
   map = function(a) return add, a, a end,
   mma = function(_, t) return t, t, t end,
+  item = function(a) return a[1]:slice(1, 1, 1) end,
   matmul = twice,
   tensordot = twice,
   vecdot = twice,

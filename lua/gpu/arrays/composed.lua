@@ -14,6 +14,21 @@ function composed.map(f, ...)
   return elementwise.call("map", f, "clamp", ...)
 end
 
+---@param a any
+---@return any
+function composed.item(a)
+  if type(a) == "number" or type(a) == "boolean" then return a end
+  if operands.array("item", a).size ~= 1 then
+    local shape = operands.show_shape(a.shape)
+    operands.fail("item", "the array must have one element, and its shape is %s: write a:totable()", shape)
+  end
+  return a:squeeze():totable()
+end
+
+---@param a any
+---@return any
+function composed.detach(a) return type(a) == "number" and a or operands.array("detach", a):clone() end
+
 local function are_close(a, b, rtol, atol, equal_nan)
   a, b = gpu.astype(a, a.dtype:find "^c" and "c128" or "f64"), gpu.astype(b, b.dtype:find "^c" and "c128" or "f64")
   return a == b or not b:isinf() and (a - b):abs() <= atol + rtol * b:abs() or equal_nan and a ~= a and b ~= b

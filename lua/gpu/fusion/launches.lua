@@ -56,14 +56,16 @@ function LAUNCHERS.nothing() end
 
 local function add_call(plan, step, call, reads, writes)
   local name, position = call.name, call.position
-  local operation = name:find "^__" and operations[name] or gpu[name]
-  local first, second =
-    call.results[1] and call.results[1].buffer.number, call.results[2] and call.results[2].buffer.number
-  local has_out = #call.targets > 0
+  local operation = name:find "^__" and operations[name] or gpu[name] or core[name]
+  local numbers, skipped = {}, #call.targets
+  for k, result in ipairs(call.results) do
+    numbers[k] = result.buffer.number
+  end
   local function run(arrays)
-    local a, b = operation(core.arguments(arrays, position))
-    if first then arrays[first] = has_out and b or a end
-    if second then arrays[second] = b end
+    local results = { operation(core.arguments(arrays, position)) }
+    for k = 1, #numbers do
+      arrays[numbers[k]] = results[skipped + k]
+    end
   end
   add(plan, step, { reads = reads, writes = writes, run = run, makes_results = true })
 end

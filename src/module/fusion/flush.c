@@ -245,9 +245,10 @@ static bool run_chosen(lua_State *L, const Choice *choice) {
   lua_pushinteger(L, (lua_Integer)key.low);
   lua_pushboolean(L, choice->partial);
   lua_pushboolean(L, aliased);
-  record->is_running = true, record->pauses++;
+  bool watched = record->module->watched;
+  record->is_running = true, record->pauses++, record->module->watched = false;
   int status = lua_pcall(L, 6, 0, 0);
-  record->is_running = false, record->pauses--;
+  record->is_running = false, record->pauses--, record->module->watched = watched;
   return status == LUA_OK;
 }
 

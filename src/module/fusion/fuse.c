@@ -15,12 +15,14 @@ static bool may_have_alias(const Record *record, const Buffer *buffer) {
 }
 
 bool must_await(const Module *module) {
-  return module->record && (module->dry_run || (module->record->calls.count && !module->record->is_running));
+  const Record *record = module->record;
+  return record && (module->dry_run || module->watched || (record->calls.count && !record->is_running));
 }
 
 bool is_in_record(lua_State *L, Module *module, const Array *array) {
   Record *record = module->record;
-  return record && (module->dry_run || find_slot(L, record, array) || may_have_alias(record, *array->buffer));
+  return record &&
+         (module->dry_run || module->watched || find_slot(L, record, array) || may_have_alias(record, *array->buffer));
 }
 
 // Whether any recorded work must come first.
@@ -39,6 +41,7 @@ static bool list_demands(lua_State *L, Record *record, int count, const Array *c
 
 void await_arrays(lua_State *L, Module *module, int count, const Array *const *arrays, const bool *written) {
   if (module->dry_run) fail(L, "a dry run cannot read data");
+  for (int i = 0; module->watched && i < count; i++) offer_use(L, arrays[i], written[i]);
   Demand demands[MAX_ARRAYS];
   if (list_demands(L, module->record, count, arrays, written, demands)) {
     luaL_checkstack(L, LUA_MINSTACK, NULL);

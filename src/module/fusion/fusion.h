@@ -41,3 +41,20 @@ static inline bool is_dry_run(const Module *module) { return module->dry_run; }
 Array *push_pending(lua_State *L, Module *module, Device *device, const Strided *view);
 // Whether the fused call that made this owner, which has no memory, is over.
 bool has_ended(const Module *module, const Array *owner);
+
+// ---- watch.c. While gpu.grad runs a function, its watcher is offered each operation, and each use of memory that no
+// operation that it has taken explains. There is then always a record.
+
+static inline bool is_watched(const Module *module) { return module->watched && !module->dry_run; }
+// Offers the C function that is running, with its arguments. Gives the count of the results that the watcher has pushed
+// in its place, or -1, with the stack as it was, if it is to go on. `composed_in` names the module of an operation that
+// is written in others.
+int offer_call(lua_State *L, const char *name, const char *composed_in);
+#define RETURN_IF_TAKEN(L, module, name, composed_in) \
+  do { \
+    int taken = is_watched(module) ? offer_call(L, name, composed_in) : -1; \
+    if (taken >= 0) return taken; \
+  } while (0)
+void offer_use(lua_State *L, const Array *array, bool written);
+// Adds to `gpu.core`, which is on top of the stack.
+void watch_open(lua_State *L);

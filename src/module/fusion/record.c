@@ -226,6 +226,7 @@ static __attribute__((noinline)) int record_operation(lua_State *L, Record *reco
 
 static int call_recordable(lua_State *L) {
   Module *module = lua_touserdata(L, lua_upvalueindex(MODULE));
+  RETURN_IF_TAKEN(L, module, ((const Operation *)lua_touserdata(L, lua_upvalueindex(OPERATION)))->name, NULL);
   return is_recording(module) ? record_operation(L, module->record) : run_at_once(L);
 }
 

@@ -3,7 +3,7 @@
 
 #include "module/fusion/fusion.h"
 
-enum { LONGEST_TEXT = 23, MOST_OPERANDS = 256, MOST_RESULTS = 2 };
+enum { LONGEST_TEXT = 23, MOST_OPERANDS = 256, MOST_RESULTS = 4 };
 
 // Grows by realloc, since a record is reused for as long as the Lua state lives.
 #define LIST(type) \

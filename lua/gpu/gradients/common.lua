@@ -1,0 +1,71 @@
+-- What derivatives share.
+local core = require "gpu.core"
+local gpu = require "gpu"
+local regions = require "gpu.fusion.regions"
+
+local common = {}
+
+-- Where an array's elements lie. `buffer` is what core.memory gives.
+---@class gradients.Region: fusion.Region
+---@field dtype string
+
+-- Whether two regions of one memory may share a byte.
+---@param a gradients.Region
+---@param b gradients.Region
+---@return boolean
+function common.overlap(a, b)
+  if regions.size(a.shape) == 0 or regions.size(b.shape) == 0 then return false end
+  local a_bytes, b_bytes = core.element_bytes[a.dtype], core.element_bytes[b.dtype]
+  if a_bytes == b_bytes then return regions.overlap(a, b) and regions.overlap(b, a) end
+  local a_low, a_high = regions.span(a)
+  local b_low, b_high = regions.span(b)
+  return a_low * a_bytes < (b_high + 1) * b_bytes and b_low * b_bytes < (a_high + 1) * a_bytes
+end
+
+-- `line` is as core.user_line gives it.
+---@param line string
+---@param format string
+function common.fail_at(line, format, ...) error(line .. format:format(...), 0) end
+
+---@param format string
+function common.fail(format, ...) common.fail_at(core.user_line(), format, ...) end
+
+-- Turns a gradient that has the shape to which an argument was broadcast into one of the argument's own shape.
+---@param g gpu.Array
+---@param shape integer[]
+---@return gpu.Array
+function common.summed_to(g, shape)
+  local own = g.shape
+  if regions.same_list(own, shape) then return g end
+  local extra, axes = #own - #shape, {}
+  for axis, extent in ipairs(own) do
+    if extent ~= 1 and (shape[axis - extra] or 1) == 1 then axes[#axes + 1] = axis end
+  end
+  if #axes > 0 then g = g:sum(axes) end
+  for _ = 1, extra do
+    g = g:squeeze(1)
+  end
+  return regions.same_list(g.shape, shape) and g or g:broadcast(shape)
+end
+
+-- Zeros that take no memory until the record needs them, unlike those of gpu.zeros. They are read-only.
+---@param like gpu.Array
+---@param shape integer[]?
+---@return gpu.Array
+function common.zeros(like, shape)
+  return gpu.zeros({}, { dtype = like.dtype, device = like.device }):broadcast(shape or like.shape)
+end
+
+-- The positions along one axis, shaped to broadcast against an array of that rank.
+---@param like gpu.Array on whose device they are
+---@param extent integer
+---@param axis integer
+---@param rank integer
+---@return gpu.Array
+function common.positions(like, extent, axis, rank)
+  local shape = { table.unpack({ 1, 1, 1, 1, 1, 1, 1, 1 }, 1, rank) }
+  shape[axis] = extent
+  return gpu.arange(extent, { device = like.device }):reshape(shape)
+end
+
+return common

@@ -1,0 +1,199 @@
+-- gpu.grad and gpu.differentiable. docs/architecture.md follows a call.
+local common = require "gpu.gradients.common"
+local core = require "gpu.core"
+local cotangents = require "gpu.gradients.cotangents"
+local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
+local regions = require "gpu.fusion.regions"
+local tapes = require "gpu.gradients.tapes"
+local watcher = require "gpu.gradients.watcher"
+
+local gradients = {}
+local fail, is_array, show = common.fail, core.is_array, core.show
+
+-- ---- gpu.grad
+
+-- Gives the form of the parameters as they are now, with each array's place in the list.
+local function read_parameters(value, list, path, seen)
+  if is_array(value) then
+    if not operands.is_float(value.dtype) then
+      fail("gpu.grad: %s is %s, and must be of real floats: pass it after the parameters", path, value.dtype)
+    end
+    list[#list + 1] = value
+    return #list
+  elseif type(value) ~= "table" then
+    local advice = "make it one with gpu.array, or pass it after the parameters"
+    fail("gpu.grad: %s is %s, and must be an array or a table of arrays: %s", path, show(value), advice)
+  elseif seen[value] then
+    return seen[value]
+  end
+  -- In a fixed order, so that every call makes the same record.
+  local form, keys = {}, {}
+  for key in pairs(value) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b)
+    if type(a) == "number" and type(b) == "number" then return a < b end
+    return type(a) .. tostring(a) < type(b) .. tostring(b)
+  end)
+  seen[value] = form
+  for _, key in ipairs(keys) do
+    local inner = type(key) == "string" and ("%s.%s"):format(path, key) or ("%s[%s]"):format(path, key)
+    form[key] = read_parameters(value[key], list, inner, seen)
+  end
+  return form
+end
+
+local function filled(form, list, seen)
+  if type(form) == "number" then return list[form] end
+  if seen[form] then return form end
+  seen[form] = true
+  for key, item in pairs(form) do
+    form[key] = filled(item, list, seen)
+  end
+  return form
+end
+
+---@param value any
+---@param like gpu.Array?
+---@return gpu.Array
+local function check_value(value, like)
+  if type(value) == "number" then
+    return gpu.full({}, value, like and { dtype = like.dtype == "f64" and "f64" or "f32", device = like.device })
+  elseif not is_array(value) then
+    fail("gpu.grad: the function must return an array of one element first, not %s", show(value))
+  elseif value.size ~= 1 then
+    local shape = operands.show_shape(value.shape)
+    fail("gpu.grad: the function's value must have one element, and its shape is %s: return its sum or mean", shape)
+  elseif value.dtype:find "^c" then
+    fail "gpu.grad: the function's value must be real"
+  end
+  return value
+end
+
+-- Each is a new row-major array, and one for all the parameters that are the same view.
+---@param list gpu.Array[]
+---@param memories gradients.Memory[]
+---@return gpu.Array[]
+local function gradients_of(list, memories)
+  local found, taken, earlier = {}, {}, {}
+  for k, parameter in ipairs(list) do
+    local memory, region = memories[k], core.region(parameter)
+    earlier[memory] = earlier[memory] or {}
+    for _, other in ipairs(earlier[memory]) do
+      if other.dtype == region.dtype and regions.same(other, region) then found[k] = other.gradient end
+    end
+    if not found[k] then
+      local gradient = cotangents.take(memory.shares, region) or common.zeros(parameter)
+      local is_whole, is_pending = core.is_whole(gradient)
+      if taken[core.memory(gradient)] or not (is_whole and is_pending) then gradient = gradient:clone() end
+      found[k], taken[core.memory(gradient)], region.gradient = gradient, true, gradient
+      table.insert(earlier[memory], region)
+    end
+  end
+  return found
+end
+
+local function differentiate(f, parameters, ...)
+  local list, memories = {}, {}
+  local form = read_parameters(parameters, list, "parameters", {})
+  local tape, scope = tapes.begin()
+  local _ <close> = scope
+  for k, parameter in ipairs(list) do
+    local memory, region = tapes.track(tape, parameter)
+    memories[k], memory.parameters = memory, memory.parameters or {}
+    table.insert(memory.parameters, region)
+  end
+  local results = table.pack(f(parameters, ...))
+  local value = check_value(results[1], list[1])
+  tapes.run_backward(tape, value, gpu.ones(value.shape, { dtype = value.dtype, device = value.device }))
+  return value, filled(form, gradients_of(list, memories), {}), table.unpack(results, 2, results.n)
+end
+
+---@param f function
+---@return function
+function gradients.grad(f, ...)
+  if type(f) ~= "function" then error(("gpu.grad takes a function of the parameters, not %s"):format(show(f))) end
+  if select("#", ...) > 0 then
+    error "gpu.grad takes one function and no options, and gives another to call: write gpu.grad(f)(parameters)"
+  end
+  return function(...) return core.call_fused(differentiate, f, ...) end
+end
+
+-- ---- gpu.differentiable
+
+-- Fails unless each tracked array in the argument has a gradient of its shape.
+local function check_gradient(call, argument, gradient, place)
+  if gradient == false then return end
+  if call.wants[argument] then
+    if not (is_array(gradient) and regions.same_list(gradient.shape, argument.shape)) then
+      common.fail_at(
+        call.line,
+        "gpu.differentiable: backward must give an array of shape %s for argument %d, or false for zeros, and gave %s",
+        operands.show_shape(argument.shape),
+        place,
+        is_array(gradient) and "one of shape " .. operands.show_shape(gradient.shape) or show(gradient)
+      )
+    end
+  elseif type(argument) == "table" and type(gradient) == "table" then
+    for key, item in next, gradient do
+      check_gradient(call, rawget(argument, key), item, place)
+    end
+  end
+end
+
+-- A result must have memory of its own, or its gradient would be taken for that of the array that it shares it with.
+local function with_own_memory(arguments, ...)
+  local results, taken = table.pack(...), {}
+  for _, array in ipairs(tapes.list_arrays({}, arguments)) do
+    taken[core.memory(array)] = true
+  end
+  for k = 1, math.max(results.n, 1) do
+    local result = results[k]
+    if not is_array(result) then
+      local advice = "for a sum, write a:sum { keep = true }"
+      fail("gpu.differentiable: forward must return arrays, and result %d is %s: %s", k, show(result), advice)
+    end
+    local is_shared = taken[core.memory(result)] or not core.is_whole(result)
+    for _, tape in ipairs(tapes.stack) do
+      is_shared = is_shared or tape.memories[core.memory(result)]
+    end
+    results[k], taken[core.memory(result)] = is_shared and result:clone() or result, true
+  end
+  return table.unpack(results, 1, results.n)
+end
+
+---@param forward function
+---@param backward function
+---@return function
+function gradients.differentiable(forward, backward, ...)
+  if type(forward) ~= "function" or type(backward) ~= "function" or select("#", ...) > 0 then
+    error(
+      ("gpu.differentiable takes two functions, forward and backward, not %s and %s"):format(
+        show(forward),
+        show(backward)
+      )
+    )
+  end
+  local rule = {}
+  function rule.backward(call, ...)
+    -- They are read-only, since other calls may share them.
+    local given, results = {}, { table.unpack(call.results) }
+    for k, result in ipairs(results) do
+      given[k] = (call.gradients[k] or common.zeros(result)):broadcast(result.shape)
+    end
+    local found =
+      table.pack(backward(#results == 1 and given[1] or given, #results == 1 and results[1] or results, ...))
+    for k = 1, select("#", ...) do
+      check_gradient(call, select(k, ...), found[k], k)
+    end
+    return table.unpack(found, 1, found.n)
+  end
+  local function sealed(...) return with_own_memory({ ... }, forward(...)) end
+  return function(...)
+    if not watcher.is_tracked(...) then return forward(...) end
+    return watcher.apply_sealed("gpu.differentiable", rule, sealed, ...)
+  end
+end
+
+return gradients

@@ -1,0 +1,238 @@
+-- Is offered every operation, and every other use of memory, while gpu.grad runs: see src/module/fusion/watch.c. An
+-- operation on tracked arrays runs by its rule. Any other use of one is an error, so no derivative is lost in silence.
+local OPERATIONS = require "gpu.operations.table"
+local common = require "gpu.gradients.common"
+local core = require "gpu.core"
+local lists = require "gpu.fusion.lists"
+local tapes = require "gpu.gradients.tapes"
+
+local watcher = {}
+local stack, is_array, list_arrays = tapes.stack, core.is_array, tapes.list_arrays
+
+local DETACH = "to leave the derivative behind on purpose, pass a:detach()"
+
+-- The recorded operations that write their first argument. Others are seen when they launch.
+local WRITE_IN_PLACE = lists.set_of_words "copy fill scatter"
+
+-- The composed operation that the script called, while its parts run.
+local outermost
+
+-- ---- What is no row of the table
+
+local function element(a, i)
+  local whole = type(i) == "number" and math.tointeger(i)
+  return whole and whole >= 1 and whole <= #a and a:slice(1, whole, whole):squeeze(1):clone() or nil
+end
+
+local function is_scalar(x) return type(x) == "number" or is_array(x) and x.ndim == 0 end
+
+local function value_of(x) return type(x) == "number" and x or x:item() end
+
+local COMPARISONS = { __lt = function(a, b) return a < b end, __le = function(a, b) return a <= b end }
+
+local FLAT = { is_flat = true }
+
+---@type table<string, gradients.Rule|false>
+local rules = { __index = { composed = element }, __tostring = FLAT, show = FLAT, plot = FLAT }
+
+---@param name string
+---@return gradients.Rule|false
+function watcher.rule(name)
+  if rules[name] == nil then
+    local row = OPERATIONS[name]
+    local rule = row and row.derivative
+    if type(rule) == "string" then rule = require(rule)[name] end
+    if rule and row.elementwise and not rule.is_flat then rule.is_elementwise = true end
+    rules[name] = rule or false
+  end
+  return rules[name]
+end
+
+-- ---- Calls
+
+-- For each tape that tracks any of the arrays, which those are; and the count of such tapes.
+---@param arrays gpu.Array[]
+---@return table<gradients.Tape, table<gpu.Array, gradients.Region>>?, integer
+local function find_wanted(arrays)
+  local wanted, count = nil, 0
+  for k = 1, #stack do
+    local wants = tapes.tracked(stack[k], arrays)
+    if wants then
+      wanted, count = wanted or {}, count + 1
+      wanted[stack[k]] = wants
+    end
+  end
+  return wanted, count
+end
+
+---@param ... any
+---@return boolean
+function watcher.is_tracked(...) return find_wanted(list_arrays({}, { ... })) ~= nil end
+
+---@param f function
+---@return any ...
+local function unwatched(f, ...)
+  local _ <close> = tapes.watching(false)
+  return f(...)
+end
+
+---@param name string
+---@param rule gradients.Rule
+---@param f function
+---@param wanted table
+---@param arguments table
+---@return any ...
+local function run_by_rule(name, rule, f, wanted, arguments)
+  local given = table.pack(unwatched(rule.forward or f, table.unpack(arguments, 1, arguments.n)))
+  local results, saved = given, nil
+  if rule.forward then
+    results, saved = given[1], table.move(given, 2, given.n, 1, {})
+  end
+  tapes.add_entry(name, rule, wanted, arguments, results, saved)
+  return table.unpack(results, 1, results.n)
+end
+
+-- Calls f as an operation with that rule, as derivatives do for steps that are no public operations.
+---@param name string
+---@param rule gradients.Rule
+---@param f function
+---@return any ...
+function watcher.apply(name, rule, f, ...)
+  local arguments = table.pack(...)
+  local arrays = list_arrays({}, arguments)
+  local wanted = find_wanted(arrays)
+  if not wanted then return f(...) end
+  for _, array in ipairs(tapes.has_spoiled() and arrays or {}) do
+    tapes.check_read(core.region(array))
+  end
+  return run_by_rule(name, rule, f, wanted, arguments)
+end
+
+-- Likewise for a function of the script's, which may use no tracked array but its arguments.
+---@param name string
+---@param rule gradients.Rule
+---@param f function
+---@return any ...
+function watcher.apply_sealed(name, rule, f, ...)
+  local seal = { name = name, allowed = {} }
+  for _, array in ipairs(list_arrays({}, { ... })) do
+    seal.allowed[core.memory(array)] = true
+  end
+  return watcher.apply(name, rule, function(...)
+    local sealed = {}
+    for _, tape in ipairs(stack) do
+      sealed[#sealed + 1], tape.seal = not tape.seal and tape or nil, tape.seal or seal
+    end
+    local _ <close> = tapes.on_close(function()
+      for _, tape in ipairs(sealed) do
+        tape.seal = nil
+      end
+    end)
+    local _ <close> = tapes.watching(true)
+    return f(...)
+  end, ...)
+end
+
+---@param name string
+local function refuse(name)
+  if name == "backward" then common.fail("%s", "this needs the derivative of a backward kernel, which has none") end
+  common.fail("%s has no derivative: %s, or give it one with gpu.differentiable", outermost or name, DETACH)
+end
+
+local function run_composed(name, f, ...)
+  if outermost then return f(...) end
+  local _ <close> = tapes.on_close(function() outermost = nil end)
+  outermost = name
+  return f(...)
+end
+
+-- The results are computed apart and then copied, which gpu.fuse joins.
+local function run_with_out(name, f, arguments)
+  local options, out = {}, arguments[arguments.n].out
+  for key, value in pairs(arguments[arguments.n]) do
+    if key ~= "out" then options[key] = value end
+  end
+  arguments[arguments.n] = options
+  local results, outs = table.pack(f(table.unpack(arguments, 1, arguments.n))), is_array(out) and { out } or out
+  for k = 1, results.n do
+    local result, target = results[k], outs[k]
+    if is_array(target) and is_array(result) and OPERATIONS[name] and OPERATIONS[name].elementwise then
+      core.check_target(name, target, result)
+      results[k] = target:copy(result)
+    elseif target ~= nil then
+      results[k] = is_array(result) and require("gpu.library.common").deliver(name, result, target)
+        or target:fill(result)
+    end
+  end
+  return table.unpack(results, 1, results.n)
+end
+
+local function note_writes(...)
+  for _, array in ipairs(list_arrays({}, { ... })) do
+    tapes.note_write(core.region(array))
+  end
+end
+
+-- Gives true and the results, or nothing if the operation is to go on as ever.
+---@param name string
+---@param f function the operation
+---@param composed_in string? the module that has it, if it is written in other operations
+---@return any ...
+function watcher.call(name, f, composed_in, ...)
+  if name == "free" then
+    if tapes.defers_free(...) then return true end
+    return
+  elseif COMPARISONS[name] then
+    local a, b = ...
+    if is_scalar(a) and is_scalar(b) then return true, COMPARISONS[name](value_of(a), value_of(b)) end
+    return
+  end
+  local arguments = table.pack(...)
+  local arrays, options = list_arrays({}, arguments), arguments[arguments.n]
+  for k = 1, tapes.has_spoiled() and not composed_in and #arrays or 0 do
+    tapes.check_read(core.region(arrays[k]))
+  end
+  local wanted, count = find_wanted(arrays)
+  local out = type(options) == "table" and rawget(options, "out") or nil
+  if not wanted then
+    if out or WRITE_IN_PLACE[name] then note_writes(out or (...)) end
+    return
+  end
+
+  local rule = watcher.rule(name)
+  local composed = rule and (count > 1 or not (rule.backward or rule[1])) and rule.composed
+  if out and (is_array(out) or type(out) == "table") and not (rule and rule.takes_out and not composed) then
+    return true, run_with_out(name, f, arguments)
+  elseif composed_in and (not rule or composed == true) then
+    return true, run_composed(name, require(composed_in)[name], ...)
+  elseif composed then
+    return true, composed(...)
+  elseif not rule then
+    return refuse(name)
+  elseif rule.is_flat then
+    return true, unwatched(f, ...)
+  end
+  if out or rule.writes then note_writes(out or (...)) end
+  return true, run_by_rule(name, rule, f, wanted, arguments)
+end
+
+-- A launch, or a read by the host, is about to use this memory.
+---@param region gradients.Region
+---@param is_written boolean
+function watcher.use(region, is_written)
+  tapes.check_read(region)
+  if is_written then tapes.note_write(region) end
+  for _, tape in ipairs(stack) do
+    if tapes.tracks(tape, region, is_written) then
+      if outermost then refuse(outermost) end
+      common.fail(
+        "an array that is being differentiated is %s by a kernel or the host, which have no derivative: %s, or %s",
+        is_written and "written" or "read",
+        "wrap the call with gpu.differentiable(forward, backward)",
+        DETACH
+      )
+    end
+  end
+end
+
+return watcher

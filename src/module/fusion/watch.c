@@ -1,0 +1,104 @@
+// gpu.grad: offers calls and uses of memory to lua/gpu/gradients/watcher.lua, and tells it where an array lies.
+#include "module/fusion/fusion.h"
+
+static const char WATCHER[] = "gpu.gradients.watcher";
+
+int offer_call(lua_State *L, const char *name, const char *composed_in) {
+  int count = lua_gettop(L);
+  luaL_checkstack(L, count + 3, NULL);
+  lua_pushstring(L, name);
+  lua_Debug frame;
+  lua_getstack(L, 0, &frame);
+  lua_getinfo(L, "f", &frame);
+  lua_pushstring(L, composed_in);
+  for (int index = 1; index <= count; index++) lua_pushvalue(L, index);
+  library_call_recorded(L, WATCHER, "call", count + 3, LUA_MULTRET);
+  return lua_gettop(L) - count - 1;
+}
+
+// The host may lend one piece of memory as several arrays, so all that it has lent on a device counts as one.
+static void *memory_of(const Array *array) {
+  const Buffer *buffer = *array->buffer;
+  return buffer && buffer->borrowed ? (void *)buffer->device : (void *)array_owner(array);
+}
+
+static void push_region(lua_State *L, const Array *array) {
+  const Strided *view = &array_place(array)->view;
+  const Array *owner = array_place(array_owner(array));
+  uintptr_t origin = memory_of(array) == owner ? (uintptr_t)owner->view.data : 0;
+  luaL_checkstack(L, 4, NULL);
+  lua_createtable(L, 0, 5);
+  lua_pushlightuserdata(L, memory_of(array));
+  lua_setfield(L, -2, "buffer");
+  lua_pushstring(L, dtype_name(view->dtype));
+  lua_setfield(L, -2, "dtype");
+  lua_pushinteger(L, (lua_Integer)((uintptr_t)view->data - origin) / dtype_bytes(view->dtype));
+  lua_setfield(L, -2, "offset");
+  push_list(L, view->rank, view->shape);
+  lua_setfield(L, -2, "shape");
+  push_list(L, view->rank, view->strides);
+  lua_setfield(L, -2, "strides");
+}
+
+void offer_use(lua_State *L, const Array *array, bool written) {
+  push_region(L, array);
+  lua_pushboolean(L, written);
+  library_call_recorded(L, WATCHER, "use", 2, 0);
+}
+
+// core.watch(on): whether the watcher was on before.
+static int core_watch(lua_State *L) {
+  Module *module = module_of(L);
+  lua_pushboolean(L, module->watched);
+  module->watched = lua_toboolean(L, 1);
+  return 1;
+}
+
+// core.memory(x): a light userdata that the views of one array share, for as long as it lives; nil for no array.
+static int core_memory(lua_State *L) {
+  const Array *array = is_array(L, 1) ? lua_touserdata(L, 1) : NULL;
+  if (!array || !array_device(array)) return lua_pushnil(L), 1;
+  lua_pushlightuserdata(L, memory_of(array));
+  return 1;
+}
+
+// core.region(a): a gradients.Region.
+static int core_region(lua_State *L) {
+  push_region(L, check_live_array(L, 1));
+  return 1;
+}
+
+// core.is_whole(a): whether it is all of its memory, in row-major order, and writable; and whether it is pending.
+static int core_is_whole(lua_State *L) {
+  const Array *array = check_live_array(L, 1);
+  const Strided *view = &array->view, *all = &array_owner(array)->view;
+  lua_pushboolean(L, !view->read_only && strided_is_row_major(view) && strided_size(view) == strided_size(all));
+  lua_pushboolean(L, !*array->buffer);
+  return 2;
+}
+
+// core.strided(a, offset, shape, strides): that view of the elements of a row-major vector, which must hold it.
+static int core_strided(lua_State *L) {
+  Strided view = check_live_array(L, 1)->view;
+  view.data += luaL_checkinteger(L, 2) * dtype_bytes(view.dtype);
+  view.rank = check_list(L, 3, "the shape", view.shape);
+  check_list(L, 4, "the strides", view.strides);
+  array_push_view(L, 1, &view);
+  return 1;
+}
+
+// core.backward(number, ...): the results of the function of that number in lua/gpu/gradients/recorded.lua. The record
+// takes it as one call, so its kernels do not make the record run early.
+static void add_backward(lua_State *L) {
+  static const Operation backward = {.name = "backward", .is_recorded = true};
+  library_push(L, "gpu.gradients.recorded", "run", false);
+  make_recordable(L, &backward);
+  lua_setfield(L, -2, "backward");
+}
+
+void watch_open(lua_State *L) {
+  static const luaL_Reg functions[] = {{"watch", core_watch},       {"memory", core_memory},   {"region", core_region},
+                                       {"is_whole", core_is_whole}, {"strided", core_strided}, {NULL, NULL}};
+  luaL_setfuncs(L, functions, 0);
+  add_backward(L);
+}
