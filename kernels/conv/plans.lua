@@ -33,6 +33,25 @@ local MOST_UNROLLED = 16 -- taps along the last axis of a depthwise convolution
 ---@return integer
 function plans.vector(dtype, device) return device == "cpu" and 1 or VECTOR // core.element_bytes[dtype] end
 
+-- The array in that dtype, with its last axis contiguous and, on a GPU, starting on whole vectors. A kernel reads
+-- each element many times, so that repays a copy.
+---@param x gpu.Array
+---@param dtype string
+---@param scratch gpu.Array[]
+---@return gpu.Array
+function plans.fitted(x, dtype, scratch)
+  local shape, strides, last = x.shape, x.strides, x.ndim
+  local vector, length = plans.vector(dtype, x.device), shape[last]
+  local fits = x.dtype == dtype and (strides[last] == 1 or length == 1)
+  for axis = 1, last - 1 do
+    fits = fits and (shape[axis] == 1 or strides[axis] % vector == 0)
+  end
+  if fits then return x end
+  shape[last] = cdiv(length, vector) * vector
+  scratch[#scratch + 1] = gpu.empty(shape, { dtype = dtype, device = x.device })
+  return scratch[#scratch]:slice(last, 1, length):copy(x)
+end
+
 -- Estimates the time of each tile, given that blocks run in waves, and takes the least.
 ---@param shape integer[] the result's, for one group
 ---@param weights gpu.Array

@@ -91,25 +91,6 @@ local function by_groups(x, groups)
   return x:reshape(shape):permute(order)
 end
 
--- The array in that dtype, with its last axis contiguous and, on a GPU, starting on whole vectors. The kernel reads
--- each element many times, so that repays a copy.
----@param x gpu.Array
----@param dtype string
----@param scratch gpu.Array[]
----@return gpu.Array
-local function fitted(x, dtype, scratch)
-  local shape, strides, last = x.shape, x.strides, x.ndim
-  local vector, length = plans.vector(dtype, x.device), shape[last]
-  local fits = x.dtype == dtype and (strides[last] == 1 or length == 1)
-  for axis = 1, last - 1 do
-    fits = fits and (shape[axis] == 1 or strides[axis] % vector == 0)
-  end
-  if fits then return x end
-  shape[last] = cdiv(length, vector) * vector
-  scratch[#scratch + 1] = gpu.empty(shape, { dtype = dtype, device = x.device })
-  return scratch[#scratch]:slice(last, 1, length):copy(x)
-end
-
 -- The job has a batch axis.
 ---@param job gpu.ConvJob
 ---@param scratch gpu.Array[] gets the arrays to free afterwards
@@ -128,7 +109,7 @@ return function(job, scratch)
   else
     weights = weights:squeeze(1)
   end
-  x, weights = fitted(x, job.dtype, scratch), fitted(weights, job.dtype, scratch)
+  x, weights = plans.fitted(x, job.dtype, scratch), plans.fitted(weights, job.dtype, scratch)
   local plan = plans.product(outs[1], weights, groups, job.tf32)
   local phased = groups == 1 and in_phases(x, job.axes, plan.depth)
   local how = { axes = job.axes, sums = summings[job.dtype].sums, tf32 = job.tf32, has_groups = groups > 1 }

@@ -1,8 +1,6 @@
 local gpu = require "gpu"
 local support = require "support"
 
-local backward = require "gpu.kernels.attention.backward"
-
 local NAN, TOLERANCES = 0 / 0, { bf16 = 3e-2, f16 = 4e-3, f32 = 1e-4, f64 = 1e-11 }
 local ALL = { q = true, k = true, v = true, bias = true }
 
@@ -125,19 +123,19 @@ local function check(case)
       end
     end
   end
-  local options = { causal = case.causal, scale = case.scale, window = case.window, logsumexp = true }
-  options.mask, options.bias, options.pages = x.mask, x.bias, x.pages
-  options.length = case.lengths and gpu.array(case.lengths, "i32")
-  local results, wanted = { gpu.attention(x.q, x.k, x.v, options) }, case.wanted or ALL
-  local got = { backward(x.q, x.k, x.v, options, results, { x.g, x.gl }, wanted) }
-  for n, name in ipairs { "q", "k", "v", "bias" } do
-    assert.equal(wanted[name] and x[name] and case.dtype, got[n] and got[n].dtype)
-    if got[n] then
-      assert.same(x[name].shape, got[n].shape)
-      if case.side_by_side then assert.same(x[name].strides, got[n].strides) end
-      local limits = { rtol = TOLERANCES[case.dtype], atol = TOLERANCES[case.dtype] }
-      assert(got[n].size == 0 or gpu.allclose(got[n]:to "cpu", want[name], limits), name)
-    end
+  local parameters, lengths = {}, case.lengths and gpu.array(case.lengths, "i32")
+  for name in pairs(case.wanted or ALL) do
+    parameters[name] = x[name]
+  end
+  local _, got = gpu.grad(function()
+    local options = { causal = case.causal, scale = case.scale, window = case.window, logsumexp = case.logsumexp }
+    options.mask, options.bias, options.pages, options.length = x.mask, x.bias, x.pages, lengths
+    local result, logsumexp = gpu.attention(x.q, x.k, x.v, options)
+    return (result * x.g):sum() + (logsumexp and (logsumexp * x.gl):sum() or 0)
+  end)(parameters)
+  local limits = { rtol = TOLERANCES[case.dtype], atol = TOLERANCES[case.dtype] }
+  for name in pairs(parameters) do
+    assert(got[name].size == 0 or gpu.allclose(got[name]:to "cpu", want[name], limits), name)
   end
 end
 

@@ -9,7 +9,7 @@ local operands = require "gpu.arrays.operands"
 local cdiv = gpu.cdiv
 
 local PREPARED = 32 -- rows, by one block; fewer if a step has fewer
-local SIDE_BY_SIDE = { 1, 3, 2, 4 }
+local NAMES, TURNED = { "q", "k", "v", "bias" }, { 1, 3, 2, 4 }
 local FEWEST_STEPS = 4 -- of a part of the queries
 
 ---@class gpu.BackwardTile: gpu.AttentionTile
@@ -35,29 +35,6 @@ local function tile_for(device, dtype, width, has_scores)
     side = side // 2
   end
   return { rows = side, keys = side, step = half and 16 or 1, warps = side * row >= 16 << 10 and 8 or nil }
-end
-
--- A new array of the shape of x, whose first three axes lie in memory in the order that those of x do. Heads that came
--- side by side out of a linear layer then go back into it with no copy.
----@param make function gpu.empty or gpu.zeros
----@param x gpu.Array
----@param dtype string
----@return gpu.Array
-local function laid_out_as(make, x, dtype)
-  local shape, strides, placement = x.shape, x.strides, { dtype = dtype, device = x.device }
-  if strides[2] == 0 or strides[2] >= strides[3] then return make(shape, placement) end
-  return make({ shape[1], shape[3], shape[2], shape[4] }, placement):permute(SIDE_BY_SIDE)
-end
-
--- The sums in the dtype of x, and still in their order.
----@param sums gpu.Array?
----@param x gpu.Array
----@return gpu.Array?
-local function rounded(sums, x)
-  if not sums or sums.dtype == x.dtype then return sums end
-  local _ <close> = sums
-  if sums.ndim < 4 or sums.strides[2] >= sums.strides[3] then return sums:astype(x.dtype) end
-  return sums:permute(SIDE_BY_SIDE):astype(x.dtype):permute(SIDE_BY_SIDE)
 end
 
 ---@param array gpu.Array that broadcasts to the scores
@@ -125,38 +102,45 @@ local function launch(job, result, logsumexp, of_logsumexp)
   kernels.by_keys:launch({ cdiv(job.keys, job.TN), heads, batch * job.parts, warps = job.warps }, job, job.parts > 1)
 end
 
--- Gives the gradients of q, k, v and the bias, each in its own shape and dtype, or nil if it is not wanted.
+-- Gives the gradients that are wanted, of q, k, v and the bias in that order. Each is row-major, and may be wider than
+-- its argument's dtype.
 ---@param q gpu.Array
 ---@param k gpu.Array
 ---@param v gpu.Array
 ---@param options gpu.Attending
 ---@param results gpu.Array[] the result and its logsumexp
 ---@param gradients gpu.Array[] of those two; the second may be missing
----@param wanted { q: boolean?, k: boolean?, v: boolean?, bias: boolean? }
----@return gpu.Array?, gpu.Array?, gpu.Array?, gpu.Array?
+--- With "turned", a gradient's second and third axes are swapped, as they lie in heads that come side by side out of a
+--- linear layer.
+---@param wanted table<"q"|"k"|"v"|"bias", true|"turned">
+---@return gpu.Array ...
 return function(q, k, v, options, results, gradients, wanted)
-  local bias, sums, result, gradient = wanted.bias and options.bias, blocks.sums_for(q), results[1], gradients[1]
+  local bias, sums, gradient, made = options.bias, blocks.sums_for(q), gradients[1], {}
+  local function new(make, how, x, dtype)
+    if not how then return nil end
+    made[#made + 1] = make((how == "turned" and x:permute(TURNED) or x).shape, { dtype = dtype, device = q.device })
+    return how == "turned" and made[#made]:permute(TURNED) or made[#made]
+  end
   if q.size == 0 or k.size == 0 or options.pages and options.pages.size == 0 then
-    local function zeros(is_wanted, x) return is_wanted and gpu.zeros_like(x) or nil end
-    return zeros(wanted.q, q), zeros(wanted.k, k), zeros(wanted.v, v), zeros(bias, bias)
+    for n, x in ipairs { q, k, v, bias } do
+      new(gpu.zeros, wanted[NAMES[n]], x, x.dtype)
+    end
+    return table.unpack(made)
   end
   local job = describe(q, k, v, options)
-  job.gradient = gradient
-  -- Each tile of keys reads all of the gradient, which repays a copy that can be read in vectors.
-  if gradient.dtype ~= q.dtype or gradient.strides[4] ~= 1 then 
-    job.gradient = gpu.empty(gradient.shape, { dtype = q.dtype, device = q.device }):copy(gradient)
-  end
   local make, dtype = job.adds and gpu.zeros or gpu.empty, job.adds and sums or q.dtype
-  job.dq = wanted.q and laid_out_as(gpu.empty, q, sums) or nil
-  job.dk, job.dv = wanted.k and laid_out_as(make, k, dtype) or nil, wanted.v and laid_out_as(make, v, dtype) or nil
-  local dbias
-  if bias then
+  job.dq = new(gpu.empty, wanted.q, q, sums)
+  job.dk = new(make, wanted.k, k, dtype)
+  job.dv = new(make, wanted.v, v, dtype)
+  if bias and wanted.bias then
     local repeats = bias.size < q.size // q.shape[4] * job.keys
-    dbias = gpu.zeros(bias.shape, { dtype = repeats and sums or bias.dtype, device = q.device })
-    job.dbias = as_scores(dbias)
+    job.dbias = as_scores(new(gpu.zeros, wanted.bias, bias, repeats and sums or bias.dtype))
     job.dbias.adds = repeats
   end
-  launch(job, result, results[2], gradients[2])
-  if job.gradient ~= gradient then job.gradient:free() end
-  return rounded(job.dq, q), rounded(job.dk, k), rounded(job.dv, v), rounded(dbias, bias)
+  -- Each tile of keys reads all of the gradient, which repays a copy that can be read in vectors.
+  local fits = gradient.dtype == q.dtype and gradient.strides[4] == 1
+  local copy <close> = not fits and gpu.empty(gradient.shape, { dtype = q.dtype, device = q.device }):copy(gradient)
+  job.gradient = copy or gradient
+  launch(job, results[1], results[2], gradients[2])
+  return table.unpack(made)
 end

@@ -4,13 +4,31 @@
 -- A rule's `forward` may make another call than the script's, and save values for its `backward`. Kernels are launched
 -- through recorded.lua. They have no derivatives themselves, so a rule with kernels gives `composed` too, if the
 -- layer is to have a second derivative.
+local common = require "gpu.gradients.common"
 local core = require "gpu.core"
 local gpu = require "gpu"
 local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
+local recorded = require "gpu.gradients.recorded"
+local shifted_exponentials = require("gpu.library.statistics").shifted_exponentials
+local watcher = require "gpu.gradients.watcher"
 
 local layers = {}
 local floats = library.floats
+
+---@param options table?
+---@param key string
+---@return table
+local function with(options, key, value)
+  local copy = {}
+  for name, given in pairs(options or {}) do
+    copy[name] = given
+  end
+  copy[key] = value
+  return copy
+end
+
+-- ---- Rows
 
 layers.softmax = {
   function(g, y, _, options)
@@ -44,5 +62,218 @@ layers.layer_norm = {
 layers.rms_norm = {
   backward = function(call, x, ...) return of_norm(call, false, x, select(2, operands.options_first(...))) end,
 }
+
+layers.log_softmax = {
+  function(g, y, _, options) return g - floats(y):exp() * floats(g):sum(options and options.axis or -1) end,
+}
+
+-- Each row's greatest logit and sum are kept, so the backward pass reads the logits once, and scatters nothing.
+layers.cross_entropy = {
+  composed = true,
+  forward = function(logits, labels, options)
+    gpu.cross_entropy(logits, labels, with(operands.options(options, "reduction, keep"), "keep", true)) -- checks them
+    labels = core.is_array(labels) and labels or gpu.array(labels, { dtype = "i64", device = logits.device })
+    local _, shift, logarithm = shifted_exponentials(floats(logits), { logits.ndim })
+    local losses = (logarithm - (floats(logits:take_along(labels:unsqueeze(-1), -1)) - shift)):squeeze(-1)
+    local reduction = options and options.reduction or "mean"
+    if reduction ~= "none" then
+      losses = gpu[reduction](losses, nil, { keep = true })
+      if not (options and options.keep) then losses = losses:reshape {} end
+    end
+    return { losses }, labels, shift, logarithm
+  end,
+  backward = function(call, logits, _, options)
+    local g, labels, shift, logarithm = call.gradients[1]:unsqueeze(-1), table.unpack(call.saved)
+    if (options and options.reduction or "mean") == "mean" then g = g / labels.size end
+    local classes = gpu.arange(1, logits.shape[logits.ndim], 1, { dtype = "i32", device = logits.device })
+    local weights = (floats(logits) - shift - logarithm):exp()
+    return gpu.where(classes:eq(library.as(labels, "i32"):unsqueeze(-1)), weights - 1, weights) * g
+  end,
+}
+
+-- ---- Attention
+
+local TURNED = { 1, 3, 2, 4 }
+
+local attention_backward = recorded.define(function(...) return require "gpu.kernels.attention.backward"(...) end)
+
+-- Attention in plain operations, which hold all the scores at once.
+---@param options gpu.Attending?
+local function plain_attention(q, k, v, options)
+  local bias = options and options.bias
+  local function constant(x) return core.is_array(x) and x:detach() or x end
+  gpu.attention(constant(q), constant(k), constant(v), with(options, "bias", constant(bias))) -- checks them
+  options = options or {}
+  local batch, heads, queries, width = table.unpack(q.shape)
+  local keys = k.shape[3] * (options.pages and options.pages.shape[2] or 1)
+  local count = options.length and options.length:astype("f64"):clamp(0, keys):reshape { -1, 1, 1, 1 } or keys
+  local key = common.positions(q, keys, 4, 4)
+  local ahead = key - (common.positions(q, queries, 3, 4) + count - queries)
+  local seen = ahead:le(options.causal and 0 or keys + queries) & key:le(count)
+  if options.window then seen = seen & ahead:abs():lt(options.window) end
+  local function for_each_head(x)
+    if options.pages then x = x:take(options.pages:astype("i64"):clamp(1, #x), 1):permute { 1, 3, 2, 4, 5 } end
+    x = library.reshaped(floats(x), { batch, k.shape[2], keys, x.shape[x.ndim] })
+    return gpu.where(seen:any(3):transpose(), x, 0):repeat_each(heads // math.max(k.shape[2], 1), 2)
+  end
+  local scores = gpu.matmul(floats(q), for_each_head(k):transpose()) * (options.scale or width ^ -0.5)
+  if bias then scores = scores + library.as(bias, scores.dtype) end
+  scores = gpu.where(options.mask and seen & options.mask or seen, scores, -math.huge)
+  local is_blind = scores:eq(-math.huge):all(4)
+  scores = gpu.where(is_blind, 0, scores)
+  local result = library.as(gpu.matmul(gpu.where(is_blind, 0, scores:softmax()), for_each_head(v)), q.dtype)
+  if not options.logsumexp then return result end
+  return result, gpu.where(is_blind, -math.huge, scores:logsumexp(4)):squeeze(4)
+end
+
+layers.attention = {
+  composed = plain_attention,
+  takes_out = true,
+  forward = function(q, k, v, options, ...)
+    if options ~= nil and type(options) ~= "table" then gpu.attention(q, k, v, options) end -- fails
+    local result, logsumexp = gpu.attention(q, k, v, with(options, "logsumexp", true), ...)
+    if options and options.logsumexp then return { result, logsumexp } end
+    return { result }, logsumexp
+  end,
+  backward = function(call, q, k, v, options)
+    options = with(options, "out", nil)
+    local names, arrays, wanted = { "q", "k", "v", "bias" }, { q, k, v, options.bias }, {}
+    for n, x in ipairs(arrays) do
+      local is_turned = n < 4 and x.strides[2] > 0 and x.strides[2] < x.strides[3]
+      wanted[names[n]] = call.wants[x] and (is_turned and "turned" or true)
+    end
+    local results = { call.results[1], call.results[2] or call.saved[1] }
+    local given = { call.gradients[1] or common.zeros(results[1]), call.gradients[2] }
+    local made, found = { attention_backward(q, k, v, options, results, given, wanted) }, {}
+    for n, x in ipairs(arrays) do
+      found[n] = wanted[names[n]] and library.as(table.remove(made, 1), x.dtype)
+      if wanted[names[n]] == "turned" then found[n] = found[n]:permute(TURNED) end
+    end
+    return found[1], found[2], found[3], { bias = found[4] }
+  end,
+}
+
+-- ---- Convolution
+
+-- A convolution and its two gradients are each linear in two arrays, and the derivatives of each are the other two.
+local CONV = { of_input = {}, of_weights = {} }
+for name, rule in pairs(CONV) do
+  local f = recorded.define(function(...) return require("gpu.kernels.conv.backward")[name](...) end)
+  function rule.apply(g, other, like, options)
+    return watcher.apply("conv", rule, f, g, other, { shape = like.shape, dtype = like.dtype }, options)
+  end
+end
+CONV.of_input[1] = function(h, _, _, weights, _, options) return gpu.conv(h, weights, options) end
+CONV.of_input[2] = function(h, _, g, weights, _, options) return CONV.of_weights.apply(g, h, weights, options) end
+CONV.of_weights[1] = function(h, _, _, x, _, options) return gpu.conv(x, h, options) end
+CONV.of_weights[2] = function(h, _, g, x, _, options) return CONV.of_input.apply(g, h, x, options) end
+
+layers.conv = {
+  function(g, _, x, weights, options) return CONV.of_input.apply(g, weights, x, options) end,
+  function(g, _, x, weights, options) return CONV.of_weights.apply(g, x, weights, options) end,
+}
+
+layers.conv2d = {
+  composed = function(image, weights, options)
+    local is_array = core.is_array(weights)
+    local result = gpu.conv2d(image:detach(), is_array and weights:detach() or weights, options) -- checks them
+    if result.size == 0 then return result end
+    image = library.as(image, result.dtype == "f64" and "f64" or "f32")
+    weights = is_array and library.as(weights, image.dtype)
+      or gpu.array(weights, { dtype = image.dtype, device = image.device })
+    local rows, columns, channels = #weights, weights.shape[2], image.shape[3] or 1
+    local widths = { { rows // 2, (rows - 1) // 2 }, { columns // 2, (columns - 1) // 2 }, 0 }
+    local padded = gpu.pad(image.ndim == 2 and image:unsqueeze(3) or image, widths, options)
+    local filters = weights:unsqueeze(3):broadcast { channels, rows, columns, 1 }
+    return library.as(gpu.conv(padded, filters, { groups = channels }), result.dtype):reshape(image.shape)
+  end,
+}
+
+-- ---- Pooling and resizing
+
+local spread = recorded.define(function(...) return require "gpu.kernels.spread"(...) end)
+
+-- By axis, and false for those that have no window.
+---@param kind "window"|"pool"
+---@return (gpu.Reach|false)[], integer area, boolean whether the windows lie apart
+local function windows_of(kind, x, size, options)
+  local count, reaches, area, are_apart = type(size) == "table" and #size or 2, {}, 1, true
+  for axis = 1, x.ndim - 1 do
+    local k = axis - (x.ndim - 1 - count)
+    local function own(given) return math.tointeger(type(given) == "table" and given[k] or given) end
+    local window = k > 0 and { kind = kind, size = own(size) }
+    if window then
+      window.stride, window.padding = own(options and options.stride or size), own(options and options.padding or 0)
+      area, are_apart = area * window.size, are_apart and window.padding == 0 and window.stride >= window.size
+    end
+    reaches[axis] = window
+  end
+  return reaches, area, are_apart
+end
+
+-- The sum of `source` over the greatest elements of each window, or the other way round: each is the other's derivative.
+local TIES = {}
+local function over_ties(source, kind, x, y, size, options)
+  local own, other = kind == "pool" and x or y, kind == "pool" and y or x
+  local dtype = kind == "pool" and x.dtype or x.dtype == "f64" and "f64" or "f32"
+  return spread(own.shape, dtype, source, windows_of(kind, x, size, options), { own = own, other = other }, 1)
+end
+function TIES.backward(call, _, kind, ...)
+  local other = kind == "pool" and "window" or "pool"
+  return watcher.apply("max_pool", TIES, over_ties, call.gradients[1], other, ...), nil, false, false
+end
+
+-- As for `max`, ties share the gradient.
+local function of_max_pool(g, y, x, ...)
+  local counts = watcher.apply("max_pool", TIES, over_ties, nil, "window", x, y, ...)
+  return watcher.apply("max_pool", TIES, over_ties, g / counts:maximum(1), "pool", x, y, ...)
+end
+
+-- The rule of an operation that is linear in its first argument, whose transpose `back` gets only that one's shape.
+---@param name string
+---@param back fun(g: gpu.Array, like: { shape: integer[], ndim: integer }, ...: any): gpu.Array
+---@return gradients.Rule
+local function linear(name, back)
+  local rule = { function(h, _, _, _, ...) return gpu[name](h, ...) end }
+  return {
+    function(g, _, x, ...) return watcher.apply(name, rule, back, g, { shape = x.shape, ndim = x.ndim }, ...) end,
+  }
+end
+
+-- Windows that lie apart are a reduction of a view, whose derivative joins the work round it.
+---@param rule gradients.Rule for the others
+local function pooling(name, rule)
+  layers[name] = {
+    composed = function(x, size, options)
+      gpu[name](x:detach(), size, options) -- checks them
+      if select(3, windows_of("pool", x, size, options)) then
+        return require("gpu.library.layers")[name](x, size, options)
+      end
+      return watcher.apply(name, rule, gpu[name], x, size, options)
+    end,
+  }
+end
+
+pooling("max_pool", { of_max_pool })
+pooling(
+  "avg_pool",
+  linear("avg_pool", function(g, like, size, options)
+    local reaches, area = windows_of("pool", like, size, options)
+    return spread(like.shape, g.dtype, g, reaches, nil, 1 / area)
+  end)
+)
+
+-- An axis at a time, since an element may have been stretched a long way along each.
+layers.resize = linear("resize", function(g, like, _, options)
+  local shape, given = g.shape, g
+  for axis, extent in ipairs(like.shape) do
+    if extent ~= shape[axis] then
+      local reaches = { false, false, false, false, false, false, false }
+      shape[axis], reaches[axis] = extent, { kind = options and options.mode or "linear" }
+      g = spread(shape, g.dtype == "f64" and "f64" or "f32", g, reaches, nil, 1)
+    end
+  end
+  return g == given and g:clone() or g
+end)
 
 return layers

@@ -1,0 +1,102 @@
+local gpu = require "gpu"
+local support = require "support"
+
+local differences = require "gradients.differences"
+
+local array, check, check_second = differences.array, differences.check, differences.check_second
+
+local function calling(name, ...)
+  local rest = table.pack(...)
+  return function(...)
+    local given = table.pack(...)
+    return gpu[name](table.unpack(table.move(rest, 1, rest.n, given.n + 1, given), 1, given.n + rest.n))
+  end
+end
+
+local function gradient(f, x) return (select(2, gpu.grad(f)(x))) end
+
+describe("the layers' derivatives", function()
+  before_each(function() gpu.use "cpu" end)
+
+  local function both(f, ...)
+    check(f, ...)
+    check_second(f, ...)
+  end
+
+  it("of rows agree with central differences, twice over", function()
+    local x, weight, bias = array { 2, 5 }, array({ 5 }, 0.5, 2), array({ 5 }, -1, 1, 1)
+    both(gpu.layer_norm, x, weight, bias)
+    both(gpu.rms_norm, x, weight)
+    both(calling("log_softmax", { axis = 1 }), x)
+    for _, options in ipairs { {}, { reduction = "sum", keep = true }, { reduction = "none" } } do
+      both(calling("cross_entropy", gpu.array({ 5, 2 }, "u8"), options), x)
+    end
+    both(calling("cross_entropy", 3), weight)
+  end)
+
+  it("of attention do", function()
+    local q, k, v = array { 2, 2, 2, 2 }, array({ 2, 1, 3, 2 }, -1, 1, 1), array({ 2, 1, 3, 1 }, -1, 1, 2)
+    both(calling("attention", { causal = true, logsumexp = true }), q, k, v)
+    both(function(x, keys, values, bias)
+      local options = { bias = bias, window = 3, scale = 0.7, length = gpu.array({ 5, 0 }, "i32") }
+      options.pages, options.mask = gpu.array({ { 2, 1 }, { 0, 0 } }, "i32"), gpu.arange(6):ne(3)
+      return gpu.attention(x, keys, values, options)
+    end, q, k, v, array { 2, 6 })
+  end)
+
+  it("of attention follow one array in all three places, into an out", function()
+    both(function(x)
+      local heads, out = x:permute { 1, 3, 2, 4 }, gpu.empty(x.shape, "f64")
+      gpu.attention(heads, heads, heads, { out = out:permute { 1, 3, 2, 4 } })
+      return out
+    end, array { 1, 3, 2, 2 })
+  end)
+
+  it("of convolutions do", function()
+    both(calling("conv", { stride = 2, padding = 1 }), array { 1, 4, 3, 2 }, array { 2, 3, 2, 2 })
+    both(calling("conv2d", { pad = "mirror" }), array { 3, 3, 2 }, array { 2, 3 })
+    check(calling("conv2d", { { 1, 2, 3 } }, { pad = 0.5 }), array { 2, 3 })
+  end)
+
+  it("of pools and resizing do", function()
+    local x = array { 5, 4, 2 }
+    for _, name in ipairs { "max_pool", "avg_pool" } do
+      both(calling(name, 3, { stride = 2, padding = 1 }), x)
+      check(calling(name, 2), x)
+      check(calling(name, { 2 }, { stride = 3, padding = 1 }), x)
+    end
+    for _, mode in ipairs { "linear", "nearest" } do
+      both(calling("resize", { 2, 11 }, { mode = mode }), x)
+      for _, size in ipairs { { 5, 4 }, { 1, 8 }, { 13, 3 }, { 4, 5 } } do
+        check(calling("resize", size, { mode = mode }), x)
+      end
+    end
+  end)
+
+  it("report bad arguments as they do outside", function()
+    local x = array { 1, 1, 2, 2 }
+    for message, f in pairs {
+      ["the labels have the shape"] = function() return gpu.cross_entropy(x, { 1 }) end,
+      ["reduction must be"] = function() return gpu.cross_entropy(x[1][1][1], 1, { reduction = "max" }) end,
+      ["window must be at least 1"] = function() return gpu.attention(x, x, x, { window = 0 }) end,
+      ["must fit the padded axis"] = function() return gpu.max_pool(x, 9) end,
+      ["and not empty"] = function() return gpu.conv2d(x[1], gpu.zeros(3)) end,
+    } do
+      assert.matches("layers_spec.lua:%d+: .*" .. message, select(2, pcall(function() gpu.grad(f)(x) end)))
+    end
+  end)
+end)
+
+support.each_device("the derivatives of pools and resizing", function()
+  it("share a window's gradient among its ties", function()
+    local x = gpu.array({ 1, 3, 3, 0, -math.huge, -math.huge }, "bf16"):unsqueeze(2)
+    local found = gradient(function() return gpu.max_pool(x, { 3 }, { stride = 1, padding = 1 }):sum() end, x)
+    assert.same({ 0, 2, 2, 1, 0.5, 0.5 }, found:squeeze():totable())
+  end)
+
+  it("weigh each element by what it went into", function()
+    local x, weights = gpu.zeros { 2, 3 }, gpu.array { { 4 }, { 8 }, { 16 }, { 32 } }
+    local found = gradient(function() return (gpu.resize(x, { 4 }) * weights):sum() end, x)
+    assert.same({ { 14, 14, 14 }, { 46, 46, 46 } }, found:totable())
+  end)
+end)
