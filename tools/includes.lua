@@ -8,7 +8,7 @@ local LAYERS = {
   { "ir" },
   { "opt" },
   { "lower" },
-  { "emit" },
+  { "emit", "distributed" },
   { "runtime", "front", "files" },
   { "cpu", "cuda" },
   { "module" },

@@ -63,6 +63,11 @@ static bool fill(Device *device, char *to, uint32_t pattern, int width, size_t c
   return true;
 }
 
+static bool collective(Device *device, const Collective *call, const Use *to, const Use *from, Error *error) {
+  if (to->bytes) cpu_note_writing(&((CpuDevice *)device)->memory, to->first, to->bytes);
+  return team_run(device->runtime->team, call, to->first, from->first, error);
+}
+
 static void compile(void *context) {
   Program *program = context;
   double start = seconds_now();
@@ -158,6 +163,7 @@ static const DeviceOps ops = {
     .elapsed = elapsed,
     .drop_timestamp = drop_timestamp,
     .close = close_device,
+    .collective = collective,
 };
 
 Device *cpu_device_new(Runtime *runtime) {

@@ -165,6 +165,34 @@ static size_t reserved(Device *device) {
   return bytes;
 }
 
+// A pool is opened to other GPUs by itself, and all other memory of a context together.
+static bool open_to(CudaDevice *owner, CudaDevice *reader) {
+  const Driver *driver = owner->driver;
+  Error *unheard = &owner->device.runtime->unheard;
+  CUcontext outer;
+  if (!cuda_enter(owner, &outer, unheard)) return false;
+  CUmemAccessDesc access = {CU_MEM_LOCATION_TYPE_DEVICE, reader->handle, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUresult result = owner->has_pools && !owner->pool ? make_pool(owner) : CUDA_SUCCESS;
+  if (!result && owner->has_pools) result = driver->cuMemPoolSetAccess(owner->pool, &access, 1);
+  if (!cuda_leave(owner, outer, result, "sharing memory", unheard)) return false;
+  if (owner->has_pools) return true;
+  if (!cuda_enter(reader, &outer, unheard)) return false;
+  result = driver->cuCtxEnablePeerAccess(owner->context, 0);
+  if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) result = CUDA_SUCCESS;
+  return cuda_leave(reader, outer, result, "sharing memory", unheard);
+}
+
+static bool has_peer(Device *device, Device *other) {
+  CudaDevice *gpu = (CudaDevice *)device, *owner = (CudaDevice *)other;
+  if (other->ordinal >= MAX_DEVICES) return false;
+  signed char *known = &gpu->peers[other->ordinal];
+  int can = 0;
+  if (!*known)
+    *known =
+        !gpu->driver->cuDeviceCanAccessPeer(&can, gpu->handle, owner->handle) && can && open_to(owner, gpu) ? 1 : -1;
+  return *known > 0;
+}
+
 static bool copy(Device *device, const Use *to, const Use *from, Error *error) {
   CudaDevice *gpu = (CudaDevice *)device;
   const Driver *driver = gpu->driver;
@@ -172,9 +200,17 @@ static bool copy(Device *device, const Use *to, const Use *from, Error *error) {
   CUdeviceptr target = (uintptr_t)to->first, source = (uintptr_t)from->first;
   CUcontext outer;
   if (!cuda_enter(gpu, &outer, error)) return false;
-  CUresult result = from->buffer->device->is_host ? driver->cuMemcpyHtoDAsync(target, from->first, to->bytes, stream)
-                    : to->buffer->device->is_host ? driver->cuMemcpyDtoHAsync(to->first, source, to->bytes, stream)
-                                                  : driver->cuMemcpyDtoDAsync(target, source, to->bytes, stream);
+  const Device *owner = from->buffer->device;
+  CUresult result;
+  if (owner->is_host)
+    result = driver->cuMemcpyHtoDAsync(target, from->first, to->bytes, stream);
+  else if (to->buffer->device->is_host)
+    result = driver->cuMemcpyDtoHAsync(to->first, source, to->bytes, stream);
+  else if (owner == device)
+    result = driver->cuMemcpyDtoDAsync(target, source, to->bytes, stream);
+  else
+    result = driver->cuMemcpyPeerAsync(target, gpu->context, source, ((const CudaDevice *)owner)->context, to->bytes,
+                                       stream);
   return cuda_leave(gpu, outer, result, "copying", error);
 }
 
@@ -289,6 +325,7 @@ static void close_device(Device *device) {
   cuda_drop_textures(gpu, &gpu->textures);
   if (gpu->context && cuda_enter(gpu, &outer, &device->runtime->unheard)) {
     cuda_synchronize(gpu, true);
+    cuda_disconnect(gpu);
     free_spares(gpu);
     for (int kind = 0; kind < RECORD_KINDS; kind++)
       if (gpu->records[kind]) give(gpu, gpu->records[kind], RECORDS_BYTES, gpu->streams.current);
@@ -367,6 +404,8 @@ static const DeviceOps ops = {
     .destroy_graph = cuda_destroy_graph,
     .pin = pin,
     .unpin = unpin,
+    .has_peer = has_peer,
+    .collective = cuda_collective,
 };
 
 Device *cuda_device_new(CudaBackend *cuda, int ordinal, Error *error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/heap.h"
+#include "cuda/nccl.h"
 #include "cuda/nvrtc.h"
 #include "runtime/messages.h"
 #include "runtime/streams.h"
@@ -48,6 +49,8 @@ typedef struct CudaDevice {
   Textures *graph_textures; // while the driver captures a graph, which keeps its own
 
   Streams streams;
+  Nccl nccl;
+  signed char peers[MAX_DEVICES]; // by ordinal: 1 if it can read that GPU's memory, -1 if not, and 0 until it is asked
 } CudaDevice;
 
 // Asks what the GPU is, but makes no context. NULL if it is unusable.
@@ -85,6 +88,12 @@ bool cuda_prepare(Device *device, const Launch *launch, Error *error);
 bool cuda_launch(Device *device, const Launch *launch, Error *error);
 Code *cuda_load(Device *device, const Compilation *compilation, Error *error);
 void cuda_unload(Code *code);
+
+// ---- collectives.c
+
+bool cuda_collective(Device *device, const Collective *collective, const Use *to, const Use *from, Error *error);
+// Between cuda_enter and cuda_leave, after a wait.
+void cuda_disconnect(CudaDevice *gpu);
 
 // ---- texture.c
 

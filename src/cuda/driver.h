@@ -42,6 +42,10 @@ typedef struct CUmemPoolProps {
   unsigned char reserved[64];
 } CUmemPoolProps;
 
+typedef struct CUmemAccessDesc {
+  int locationType, locationId, flags;
+} CUmemAccessDesc;
+
 typedef struct CUlaunchAttribute {
   int id, padding;
   int value[16];
@@ -64,6 +68,7 @@ enum {
   CUDA_ERROR_NOT_INITIALIZED = 3,
   CUDA_ERROR_STUB_LIBRARY = 34,
   CUDA_ERROR_NO_DEVICE = 100,
+  CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
 
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
@@ -81,6 +86,7 @@ enum {
 
   CU_MEM_ALLOCATION_TYPE_PINNED = 1,
   CU_MEM_LOCATION_TYPE_DEVICE = 1,
+  CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
   CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4, // this and the next are uint64_t
   CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
 
@@ -120,12 +126,14 @@ enum {
   X(cuDeviceGetName, , (char *name, int length, CUdevice device)) \
   X(cuDeviceTotalMem, _v2, (size_t *bytes, CUdevice device)) \
   X(cuDeviceGetAttribute, , (int *value, int attribute, CUdevice device)) \
+  X(cuDeviceCanAccessPeer, , (int *can, CUdevice device, CUdevice peer)) \
   X(cuDevicePrimaryCtxGetState, , (CUdevice device, unsigned *flags, int *active)) \
   X(cuDevicePrimaryCtxRetain, , (CUcontext *context, CUdevice device)) \
   X(cuDevicePrimaryCtxRelease, _v2, (CUdevice device)) \
   X(cuCtxGetCurrent, , (CUcontext *context)) \
   X(cuCtxSetCurrent, , (CUcontext context)) \
   X(cuCtxGetDevice, , (CUdevice *device)) \
+  X(cuCtxEnablePeerAccess, , (CUcontext peer, unsigned flags)) \
   X(cuStreamCreate, , (CUstream *stream, unsigned flags)) \
   X(cuStreamDestroy, _v2, (CUstream stream)) \
   X(cuStreamBeginCapture, _v2, (CUstream stream, int mode)) \
@@ -149,12 +157,15 @@ enum {
   X(cuMemPoolDestroy, , (CUmemoryPool pool)) \
   X(cuMemPoolSetAttribute, , (CUmemoryPool pool, int attribute, void *value)) \
   X(cuMemPoolGetAttribute, , (CUmemoryPool pool, int attribute, void *value)) \
+  X(cuMemPoolSetAccess, , (CUmemoryPool pool, const CUmemAccessDesc *list, size_t count)) \
   X(cuMemPoolTrimTo, , (CUmemoryPool pool, size_t bytes_to_keep)) \
   X(cuMemAllocFromPoolAsync, , (CUdeviceptr *address, size_t bytes, CUmemoryPool pool, CUstream stream)) \
   X(cuMemFreeAsync, , (CUdeviceptr address, CUstream stream)) \
   X(cuMemcpyHtoDAsync, _v2, (CUdeviceptr to, const void *from, size_t bytes, CUstream stream)) \
   X(cuMemcpyDtoHAsync, _v2, (void *to, CUdeviceptr from, size_t bytes, CUstream stream)) \
   X(cuMemcpyDtoDAsync, _v2, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)) \
+  X(cuMemcpyPeerAsync, , \
+    (CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t bytes, CUstream stream)) \
   X(cuMemsetD8Async, , (CUdeviceptr to, unsigned char value, size_t count, CUstream stream)) \
   X(cuMemsetD16Async, , (CUdeviceptr to, unsigned short value, size_t count, CUstream stream)) \
   X(cuMemsetD32Async, , (CUdeviceptr to, unsigned value, size_t count, CUstream stream)) \

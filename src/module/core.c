@@ -40,6 +40,7 @@ int open_core(lua_State *L) {
   front_bind(L, "call_fused");
   snapshot_open(L);
   watch_open(L);
+  distributed_open(L);
   lua_newtable(L);
   for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
     lua_pushinteger(L, dtype_bytes(dtype));

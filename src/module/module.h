@@ -115,6 +115,11 @@ int core_uncaptured(lua_State *L);
 // threads, and then queued. If f raises or a kernel does not compile, the work before that is still queued.
 int core_compiled_together(lua_State *L);
 
+// ---- distributed.c
+
+// Adds its functions to the table on top of the stack.
+void distributed_open(lua_State *L);
+
 // ---- measure.c
 
 // The median seconds of the function at index 1. Before each run a journal is undone, and the function at index 2

@@ -172,7 +172,7 @@ static const char *find_array(Notes *notes, const Use *use, Ingredient *ingredie
 
 static bool add_step(Notes *notes, const Work *work) {
   Recipe *recipe = &notes->recipe;
-  if (work->kind == WORK_REPLAY || recipe->step_count == MOST_STEPS || work->use_count > MOST_USES) return false;
+  if (work->kind >= WORK_REPLAY || recipe->step_count == MOST_STEPS || work->use_count > MOST_USES) return false;
   RecipeStep *step = &recipe->steps[recipe->step_count++];
   step->work = *work;
   const Arguments *arguments = work->kind == WORK_LAUNCH ? work->launch.arguments : NULL;

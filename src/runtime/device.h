@@ -7,6 +7,7 @@
 typedef struct Backend Backend;
 typedef struct Buffer Buffer;
 typedef struct Code Code;
+typedef struct Collective Collective;
 typedef struct Compilation Compilation;
 typedef struct Device Device;
 typedef struct Program Program;
@@ -94,6 +95,11 @@ typedef struct DeviceOps {
   // ---- Peers. Without them, a copy between two GPUs goes through the host.
   // Whether `copy` can read the memory of that other device of this back end.
   bool (*has_peer)(Device *device, Device *other);
+
+  // ---- Collectives. Without them, its arrays reach other processes only by way of the CPU.
+  // Every rank of the runtime's team is queueing the same. `to` and `from` are one use, or do not overlap; sizes may be
+  // 0.
+  bool (*collective)(Device *device, const Collective *collective, const Use *to, const Use *from, Error *error);
 } DeviceOps;
 
 // The work of streams on some memory that may not have finished; streams.c keeps it. Zeroed, there is none.

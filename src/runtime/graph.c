@@ -25,6 +25,7 @@ static void copy_work(void *context) {
     work.launch.arguments = arguments;
     work.launch.grid = arena_copy(arena, work.launch.grid, sizeof(Grid));
   }
+  if (work.kind == WORK_COLLECTIVE) work.collective = arena_copy(arena, work.collective, sizeof *work.collective);
   for (int i = 0; i < work.use_count; i++) {
     if (views && work.launch.program->source) buffer_stays_put(uses[i].buffer); // it may store the address
     temporaries_note_use(&graph->temporaries, arena, graph->recorded.count, &uses[i], views ? &views[i] : NULL);

@@ -58,6 +58,8 @@ void runtime_close(Runtime *runtime) {
     if (backend->ops->close) backend->ops->close(backend);
     free(backend);
   }
+  team_free(runtime->team);
+  runtime->team = NULL;
 }
 
 // ---- Finding devices
@@ -169,6 +171,11 @@ void runtime_finish(Runtime *runtime) {
     fflush(stdout);
     fprintf(stderr, "gputile: %s\n", error.message);
   }
+  Team *team = runtime->team;
+  if (!team) return;
+  team->broken |= team->gpu && team->gpu->lost; // and with it, perhaps, collectives that it had queued
+  fflush(stdout);
+  team_leave(team);
 }
 
 // ---- Describing

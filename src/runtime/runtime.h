@@ -1,6 +1,7 @@
 // All that one Lua state holds of devices and compiled code. Nothing is loaded or started before it is needed.
 #pragma once
 
+#include "distributed/team.h"
 #include "runtime/backend.h"
 #include "runtime/cache.h"
 #include "runtime/profile.h"
@@ -23,6 +24,8 @@ struct Runtime {
   int backend_count;
   Device *devices[MAX_DEVICES]; // the CPU, then the usable GPUs in the order in which they were found
   int device_count;
+
+  Team *team; // NULL unless the process has joined others
 
   Cache cache;
   Program *reporting; // the programs that have messages
@@ -64,7 +67,7 @@ const char *runtime_unusable_gpu(const Runtime *runtime);
 
 // As device_wait, for every stream of every device that is not lost.
 bool runtime_wait(Runtime *runtime, Error *error);
-// The last wait, when nobody is left to take an error: each device's goes to standard error.
+// The last wait, when nobody is left to take an error: each device's goes to standard error. Leaves the team.
 void runtime_finish(Runtime *runtime);
 // Inside arena_run. The devices, what their back ends need, the cache, and why one is missing.
 void runtime_describe(Runtime *runtime, Text *text);

@@ -20,6 +20,7 @@ struct Stream {
 typedef struct Streams {
   Stream *current;   // where work is queued
   Stream *latest;    // where it last was
+  Stream *aside;     // where collectives go, once there has been one
   uint64_t unlisted; // the main stream's last stretch before there was a second stream
   int count;
   Stream all[MAX_STREAMS]; // the main one first

@@ -6,7 +6,7 @@
 #include "runtime/profile.h"
 #include "runtime/streams.h"
 
-enum { TO, FROM }; // the uses of a copy
+enum { TO, FROM }; // the uses of a copy or a collective
 
 // The side of a copy that is not on its device. NULL if there is none, or for other work.
 static const Use *far_side(const Work *work) {
@@ -29,7 +29,7 @@ void use_widen(Use *hull, const Use *use) {
 
 bool work_is_self_contained(const Work *work) {
   const Use *far = far_side(work);
-  return !far || is_pinned_for(work->device, far->buffer);
+  return work->kind != WORK_COLLECTIVE && (!far || is_pinned_for(work->device, far->buffer));
 }
 
 bool work_issue(const Work *work, Error *error) {
@@ -41,6 +41,7 @@ bool work_issue(const Work *work, Error *error) {
     return device->ops->fill(device, uses->first, work->fill.pattern, work->fill.width,
                              uses->bytes / (size_t)work->fill.width, error);
   case WORK_LAUNCH: return device->ops->launch(device, &work->launch, error);
+  case WORK_COLLECTIVE: return device->ops->collective(device, work->collective, &uses[TO], &uses[FROM], error);
   default: return device->ops->launch_graph(work->replay, error);
   }
 }
@@ -57,8 +58,25 @@ static bool copy_from_peer(const Work *copy, Error *error) {
          streams_order(peer, from, 1, error);
 }
 
-// A copy, a fill or a replay. Out of line, so that a launch pays nothing for it.
+// Collectives have a stream to themselves, so they overlap whatever does not touch their memory.
+static bool queue_collective(const Work *work, Error *error) {
+  Device *device = work->device;
+  Runtime *runtime = device->runtime;
+  Team *team = runtime->team;
+  Streams *streams = device->streams;
+  if (runtime->rehearsals) return true; // of a graph so far, which the other ranks need not be rehearsing
+  if (streams && !streams->aside && !(streams->aside = stream_open(device, error))) return false;
+  if (!team_agree(team, work->collective, error)) return false;
+  Stream *outer = streams ? stream_switch(streams->aside) : NULL;
+  team->broken = !streams_order(device, work->uses, work->use_count, error) || !work_issue(work, error);
+  bool done = !team->broken && (!runtime->check || device_wait(device, false, error));
+  if (outer) stream_switch(outer);
+  return done;
+}
+
+// Out of line, so that a launch pays nothing for it.
 static __attribute__((noinline)) bool queue_other(const Work *work, Error *error) {
+  if (work->kind == WORK_COLLECTIVE) return queue_collective(work, error);
   Device *device = work->device;
   const Use *far = far_side(work);
   if (far && !far->buffer->device->is_host) return copy_from_peer(work, error);
@@ -96,4 +114,16 @@ bool work_copy(Use to, Use from, Error *error) {
   to.writes = true, from.writes = false;
   Device *device = (to.buffer->device->is_host ? from : to).buffer->device;
   return work_queue(&(Work){.kind = WORK_COPY, .device = device, .uses = (Use[]){to, from}, .use_count = 2}, error);
+}
+
+bool work_collective(const Collective *collective, Use to, Use from, Error *error) {
+  Device *device = to.buffer->device;
+  Team *team = device->runtime->team;
+  if (!device->ops->collective)
+    return error_set(error, "%s has no collectives: move the array with a:to(\"cpu\")", device->id);
+  if (!device->is_host && !team->gpu) team->gpu = device;
+  if (!device->is_host && team->gpu != device)
+    return error_set(error, "a rank's collectives use one GPU, which is %s here, and this array is on %s",
+                     team->gpu->id, device->id);
+  return work_queue(&(Work){WORK_COLLECTIVE, device, (Use[]){to, from}, 2, .collective = collective}, error);
 }

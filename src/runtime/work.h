@@ -4,7 +4,7 @@
 
 #include "runtime/runtime.h"
 
-typedef enum WorkKind { WORK_COPY, WORK_FILL, WORK_LAUNCH, WORK_REPLAY } WorkKind;
+typedef enum WorkKind { WORK_COPY, WORK_FILL, WORK_LAUNCH, WORK_REPLAY, WORK_COLLECTIVE } WorkKind;
 
 struct Work {
   WorkKind kind;
@@ -18,6 +18,7 @@ struct Work {
     } fill; // of the one use
     Launch launch;
     void *replay; // from the device's create_graph
+    const Collective *collective;
   };
 };
 
@@ -26,6 +27,8 @@ bool work_queue(const Work *work, Error *error);
 bool work_can_copy(Device *to, Device *from);
 // Between such devices. Both uses are of the same length.
 bool work_copy(Use to, Use from, Error *error);
+// In the runtime's team. The two are on one device.
+bool work_collective(const Collective *collective, Use to, Use from, Error *error);
 // Only hands the work to its device.
 bool work_issue(const Work *work, Error *error);
 // Makes `hull` cover another use of its buffer too.

@@ -81,6 +81,23 @@ describe("the runtime", function()
     assert.equal(many.cuMemAllocFromPoolAsync, many.cuMemFreeAsync)
   end)
 
+  it("copies between two GPUs directly if they are peers, in order with the work of both", function()
+    local source = [[
+      local a, b = gpu.zeros(4), gpu.zeros(4, { device = "cuda:1" })
+      gpu.stream "cuda:0":run(a.fill, a, 1)
+      gpu.stream "cuda:1":run(b.fill, b, 9)
+      b:copy(a)
+      a:fill(2)
+      local back = b:to "cuda:0"
+      b:free()
+      print(a[1], back[4], a:to("cuda:1")[2])]]
+    for _, case in ipairs { { "STANDIN_POOLS", 1, 3 }, { "STANDIN_POOLS", 0, 3 }, { "STANDIN_PEERS", 0 } } do
+      local output, calls = run(source, { STANDIN_DEVICES = 2, [case[1]] = case[2] })
+      assert.same({ "2.0\t1.0\t2.0\n", 2, case[3] }, { output, calls.cuDeviceCanAccessPeer, calls.cuMemcpyPeerAsync })
+      assert.equal(case[3] and 3 or 6, calls.cuMemcpyDtoHAsync)
+    end
+  end)
+
   it("recovers from a kernel that failed to load, and works on two GPUs", function()
     local source = INCREMENT
       .. [[

@@ -43,12 +43,14 @@ const int DEVICES = std::min((int)setting("STANDIN_DEVICES", 1), 16);
 const size_t MEMORY = (size_t)setting("STANDIN_MEMORY", 8.0 * (1 << 30));
 const int MULTIPROCESSOR_COUNT = (int)setting("STANDIN_MULTIPROCESSORS", 3);
 const bool HAS_POOLS = setting("STANDIN_POOLS", 1) != 0;
+const bool HAS_PEERS = setting("STANDIN_PEERS", 1) != 0;
 const int SHARED_LIMIT = (SM >= 90 && SM < 120 ? 227 : SM == 80 ? 163 : SM > 80 ? 99 : 64) << 10;
 
 std::mutex mutex;
 bool initialised, forked;
 Context contexts[16];
 thread_local Context *current;
+bool may_read[16][16]; // by the reader, and then by the device whose memory it is
 
 enum Needs { NOTHING, INIT, CONTEXT };
 
@@ -228,6 +230,11 @@ API(cuDeviceGetAttribute, , INIT, (int *value, int attribute, int device), {
   default: return refuse(NOT_SUPPORTED, "device attribute %d is not modelled", attribute);
   }
 })
+API(cuDeviceCanAccessPeer, , INIT, (int *can, int device, int peer), {
+  DEVICE(device);
+  DEVICE(peer);
+  return give(can, HAS_PEERS && device != peer);
+})
 API(cuDevicePrimaryCtxGetState, , INIT, (int device, unsigned *flags, int *active), {
   DEVICE(device);
   *flags = 0;
@@ -253,6 +260,10 @@ API(cuCtxCreate, _v2, INIT, (Context * *context, unsigned, int device), {
 API(cuCtxGetCurrent, , INIT, (Context * *context), { return give(context, current); })
 API(cuCtxSetCurrent, , INIT, (Context * context), { return give(&current, context); })
 API(cuCtxGetDevice, , INIT, (int *device), { return current ? give(device, current->device) : INVALID_CONTEXT; })
+API(cuCtxEnablePeerAccess, , CONTEXT, (Context * peer, unsigned flags), {
+  REQUIRE(INVALID_VALUE, HAS_PEERS && peer && peer->device != current->device && !flags);
+  return give(&may_read[current->device][peer->device], !HAS_POOLS); // it does not reach a pool's memory
+})
 
 // ---- Streams and events
 
@@ -368,6 +379,12 @@ API(cuMemPoolGetAttribute, , INIT, (Pool * pool, int attribute, uint64_t *value)
   REQUIRE(NOT_SUPPORTED, attribute == RESERVED_NOW);
   return give(value, memory_in_use(handles<Pool>[pool] -> device));
 })
+API(cuMemPoolSetAccess, , INIT, (Pool * pool, const int *access, size_t count), {
+  LIVE(Pool, pool);
+  REQUIRE(INVALID_VALUE, HAS_PEERS && count == 1 && access[0] == 1 && access[2] == 3);
+  DEVICE(access[1]);
+  return give(&may_read[access[1]][handles<Pool>[pool] -> device], true);
+})
 API(cuMemPoolTrimTo, , INIT, (Pool * pool, size_t), {
   LIVE(Pool, pool);
   return SUCCESS;
@@ -411,6 +428,29 @@ API(cuMemFreeHost, , CONTEXT, (void *address), {
 COPY(cuMemcpyHtoDAsync, from)
 COPY(cuMemcpyDtoHAsync, to)
 COPY(cuMemcpyDtoDAsync, nullptr)
+// Without access the real one would go through the host, and say nothing.
+API(cuMemcpyPeerAsync, , CONTEXT,
+    (void *to, Context *reader, const void *from, Context *owner, size_t bytes, StreamHandle *stream), {
+      NOT_CAPTURING(stream);
+      REQUIRE(INVALID_VALUE, range_problem(reader->device, to, bytes).empty());
+      REQUIRE(INVALID_VALUE, range_problem(owner->device, from, bytes).empty());
+      REQUIRE(NOT_SUPPORTED, may_read[reader->device][owner->device]);
+      return copy(call, to, from, bytes, nullptr, stream);
+    })
+// For nccl.cpp: queues work that reads one range of memory and writes another.
+API(standinQueue, , CONTEXT,
+    (StreamHandle * stream, const void *from, size_t read, void *to, size_t written, const std::function<void()> *work),
+    {
+      NOT_CAPTURING(stream);
+      REQUIRE(INVALID_VALUE, !read || range_problem(current->device, from, read).empty());
+      REQUIRE(INVALID_VALUE, !written || range_problem(current->device, to, written).empty());
+      return queue(stream, "a collective", [=, run = *work] {
+        if ((read && touch_device(call, from, read, false)) || (written && touch_device(call, to, written, true)))
+          return ILLEGAL_ADDRESS;
+        run();
+        return SUCCESS;
+      });
+    })
 #define FILL(name, T) \
   API(name, , CONTEXT, (T * to, T value, size_t count, StreamHandle * stream), { \
     STREAM(stream); \

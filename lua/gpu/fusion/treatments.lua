@@ -122,7 +122,7 @@ end
 ---@param ... any its arguments
 ---@return integer treatment, any ... its results
 function treatments.learn(name, operation, ...)
-  if name == "backward" then return OPAQUE, operation(...) end -- see gpu/gradients/recorded.lua
+  if not OPERATIONS[name] then return OPAQUE, operation(...) end -- core.backward or core.collective
   local rule, x, axis, options = OPERATIONS[name].fusion or "elementwise", ...
   if rule == "reduction" and axis == nil and options == nil then
     return name == "mean" and not is_float(x.dtype) and AT_ONCE or AS_NUMBER

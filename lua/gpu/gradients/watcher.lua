@@ -12,7 +12,7 @@ local stack, is_array, list_arrays = tapes.stack, core.is_array, tapes.list_arra
 local DETACH = "to leave the derivative behind on purpose, pass a:detach()"
 
 -- The recorded operations that write their first argument. Others are seen when they launch.
-local WRITE_IN_PLACE = lists.set_of_words "copy fill scatter"
+local WRITE_IN_PLACE = lists.set_of_words "collective copy fill scatter"
 
 -- The composed operation that the script called, while its parts run.
 local outermost
