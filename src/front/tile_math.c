@@ -220,6 +220,13 @@ static Values join(const Call *call) {
   return one_node(call, ir_node(b, OP_JOINED, chosen->type, NULL, COUNT_OF(operands), operands));
 }
 
+// op.variable(x) and op.tangent(y, variable): see ir_tangent.
+static Values variable(const Call *call) { return one_node(call, ir_variable(call->b, operand(call, 0))); }
+
+static Values tangent(const Call *call) {
+  return one_node(call, ir_tangent(call->b, operand(call, 0), operand(call, 1)));
+}
+
 // op.in_common_dtype(...): the tiles, each in the dtype that holds them all.
 static Values common_dtype(const Call *call) {
   Values tiles = copy_values(call->e, call->arguments);
@@ -259,6 +266,8 @@ const Intrinsic math_intrinsics[] = {
     {"sorted", sorted, 0, true},
     {"ordered", annotate, OP_ORDERED, true},
     {"join", join, 0, true},
+    {"variable", variable, 0, true},
+    {"tangent", tangent, 0, true},
     {"in_common_dtype", common_dtype, 0, true},
     {"check_tile", check_tile, 0, true},
     {"check_axis", check_axis, 0, true},

@@ -104,6 +104,13 @@ void ir_report(Builder *b, Op op, int count, const char *const *pieces, Node *co
 // Fails now if the scalar `holds` is false at compile time, and else traps the block if it is false at run time.
 void ir_require(Builder *b, Node *holds, const char *message);
 
+// ---- Derivatives
+
+// A float with the value of x, through which nothing folds.
+Node *ir_variable(Builder *b, Node *x);
+// The derivative of each element of y along the same element of that variable, which is in b's region.
+Node *ir_tangent(Builder *b, Node *y, Node *variable);
+
 // ---- Checks. A NULL `active` is true.
 
 // A CHECK. Its operands are broadcast together.

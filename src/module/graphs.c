@@ -92,6 +92,7 @@ static int gpu_capture(lua_State *L) {
   enum { FUNCTION = 1, OUTER_NOTES, RESULT };
   if (!lua_isfunction(L, 1)) fail(L, "gpu.capture takes a function that queues the work, not %s", show_value(L, 1));
   if (lua_gettop(L) > 1) fail(L, "gpu.capture takes one function and no arguments for it: write function() f(x) end");
+  if (module_of(L)->watched) fail(L, "gpu.capture cannot be called inside gpu.grad: capture the whole step instead");
   Runtime *runtime = &module_of(L)->runtime;
   lua_rawgetp(L, LUA_REGISTRYINDEX, &NOTES_KEY);
   LuaGraph *graph = lua_newuserdatauv(L, sizeof *graph, 1);

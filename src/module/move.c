@@ -306,6 +306,7 @@ static int move_totable(lua_State *L) {
 }
 
 static int move_tobytes(lua_State *L) {
+  RETURN_IF_TAKEN(L, module_of_array(check_live_array(L, 1)), "tobytes", NULL);
   const Array *array = check_readable(L);
   bool ready = array_device(array)->is_host && strided_is_row_major(&array->view);
   const Strided *view = ready ? &array->view : &array_clone(L, 1, host_device(L), array->view.dtype)->view;

@@ -88,15 +88,16 @@ local function make_band(piece, size, zeros)
   for k = #shape, 1, -1 do
     local stride = strides[k]
     if stride > length then
-      local rows, is_even = 1, true
+      local rows, is_even, is_aligned = 1, true, true
       for outer = k, 1, -1 do
-        rows, is_even = rows * shape[outer], is_even and strides[outer] == rows * stride
+        is_even, is_aligned = is_even and strides[outer] == rows * stride, is_aligned and strides[outer] % stride == 0
+        rows = rows * shape[outer]
       end
-      if is_even and rows * stride == size then
+      if is_even and rows * stride == size and piece.offset + length <= stride then
         piece.gradient, piece.rows, piece.length = g, rows, length
         return
       end
-      local before, parts = math.min(piece.offset % stride, stride - length), {}
+      local before, parts = is_aligned and math.min(piece.offset % stride, stride - length) or 0, {}
       if before > 0 then parts[1] = zeros { rows, before } end
       parts[#parts + 1] = reshaped(g, { rows, length })
       if before + length < stride then parts[#parts + 1] = zeros { rows, stride - before - length } end

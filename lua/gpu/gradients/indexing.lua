@@ -142,6 +142,22 @@ indexing.gather = {
   end,
 }
 
+indexing.sample = {
+  composed = function(image, y, x, options)
+    -- The call itself makes the checks. Nothing uses its result, so it never runs.
+    local dtype = image:detach():sample(gpu.detach(y), gpu.detach(x), options).dtype
+    local padding, top, left = { pad = options and options.pad or 0 }, gpu.floor(y), gpu.floor(x)
+    if not core.kind(y, x) then top = gpu.full({}, top, { dtype = dtype, device = image.device }) end
+    local row, column = gpu.astype(top, "i64"), gpu.astype(left, "i64")
+    local function across(at)
+      local first = library.floats(image:gather({ at, column }, padding))
+      return first + (image:gather({ at, column + 1 }, padding) - first) * (x - left)
+    end
+    local above = across(row)
+    return library.as(above + (across(row + 1) - above) * (y - top), dtype)
+  end,
+}
+
 -- ---- Writing at indices. Each is done to a copy, which then replaces the array.
 
 local function gathered(g, indices, options)

@@ -226,8 +226,8 @@ function watcher.use(region, is_written)
     if tapes.tracks(tape, region, is_written) then
       if outermost then refuse(outermost) end
       common.fail(
-        "an array that is being differentiated is %s by a kernel or the host, which have no derivative: %s, or %s",
-        is_written and "written" or "read",
+        "an array that is being differentiated is %s, which has no derivative: %s, or %s",
+        is_written and "written by a kernel or the host" or "read by a kernel or the host, or captured by gpu.map",
         "wrap the call with gpu.differentiable(forward, backward)",
         DETACH
       )

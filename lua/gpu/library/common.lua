@@ -123,6 +123,11 @@ function common.floats(x) return common.as(x, x.dtype == "f64" and "f64" or "f32
 ---@return string
 function common.float_dtype(x) return operands.is_float(x.dtype) and x.dtype or "f32" end
 
+-- Whether gpu.grad is differentiating it. It must then go by operations, and not by a kernel of the library's.
+---@param x gpu.Array
+---@return boolean
+function common.is_tracked(x) return core.watch() and require("gpu.gradients.watcher").is_tracked(x) end
+
 -- A read-only array of one value, with the dtype and device of x.
 ---@param x gpu.Array
 ---@param value number|boolean

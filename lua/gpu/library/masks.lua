@@ -70,7 +70,7 @@ end
 
 masks.get = gpu.fuse(function(a, mask)
   local rest = check_mask(a, mask)
-  if #rest == 0 then return masks.compacted(mask, a) end
+  if #rest == 0 and not common.is_tracked(a) then return masks.compacted(mask, a) end
   return common.reshaped(a, { mask.size, table.unpack(rest) }):take(masks.compacted(mask), 1)
 end)
 

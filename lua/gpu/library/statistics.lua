@@ -70,7 +70,8 @@ for _, name in ipairs { "var", "std" } do
     local freedom = select(2, common.extents(x, axes)) - correction
     freedom = freedom > 0 and freedom + 0.0 or 0 / 0
     -- Rows join the work round them. Other lines of a large array need tiles that are fitted to its strides.
-    local spread = dtype == "f32" and not are_rows(x, axes) and reductions.spread(x, axes, freedom, name == "std")
+    local is_fitted = dtype == "f32" and not are_rows(x, axes) and not common.is_tracked(x)
+    local spread = is_fitted and reductions.spread(x, axes, freedom, name == "std")
     if spread then return common.reduced(name, spread, axes, axis ~= nil, options) end
     local is_contiguous = false
     for _, each in ipairs(axes) do
@@ -93,7 +94,8 @@ end
 ---@param axes integer[]
 ---@return gpu.Array shifted, gpu.Array shift, gpu.Array logarithm
 function statistics.shifted_exponentials(x, axes)
-  local greatest = x.size > 0 and x:max(axes, KEEP) or common.constant(x, 0)
+  -- The shift changes no result, so its derivative would only cancel.
+  local greatest = x.size > 0 and (common.is_tracked(x) and x:detach() or x):max(axes, KEEP) or common.constant(x, 0)
   local shift = gpu.where(greatest:isinf(), 0, greatest)
   local shifted = x - shift
   return shifted, shift, shifted:exp():sum(axes, KEEP):log()
@@ -112,7 +114,8 @@ end
 
 ---@return gpu.Ranked
 local function by_sorting(lines)
-  local sorted = require("gpu.arrays.sorting").values(lines:transpose()):transpose()
+  local sort = common.is_tracked(lines) and gpu.sort or require("gpu.arrays.sorting").values
+  local sorted = sort(lines:transpose()):transpose()
   return function(k) return sorted:slice(2, k, k), sorted:slice(2, k + 1, k + 1), sorted:slice(2, -1) end
 end
 
@@ -169,7 +172,8 @@ local function quantile(name, x, q, axis, options)
   local lines, kept, results, fractions = lines_of(x, axes), x.shape, {}, is_list and q or { q or false }
   local length = lines.shape[2]
   -- Only a sort knows when a tile's padding matters.
-  local ranked = ((#fractions > MOST_SELECTED or length <= SHORT or marks.of(x)) and by_sorting or by_selecting)(lines)
+  local sorts = #fractions > MOST_SELECTED or length <= SHORT or marks.of(x) or common.is_tracked(x)
+  local ranked = (sorts and by_sorting or by_selecting)(lines)
   for k, reduced in ipairs(axes) do
     kept[reduced], axes[k] = 1, is_list and reduced + 1 or reduced
   end

@@ -59,9 +59,6 @@ end
 -- A quotient that is 0 for 0 / 0.
 local function ratio_of(x, y) return x / gpu.where(gpu.eq(y, 0), 1, y) end
 
-local function by_rise(g, _, y, x) return g * x / (x * x + y * y) end
-local function by_run(g, _, y, x) return -g * y / (x * x + y * y) end
-
 -- The row of an operation on whole arrays that is written in others, in a file of gpu/library.
 ---@param file string
 ---@param method false?
@@ -135,12 +132,18 @@ return {
   tan = unary(function(g, y) return g * (1 + y * y) end),
   asin = unary(function(g, _, x) return g * gpu.rsqrt((1 - x) * (1 + x)) end),
   acos = unary(function(g, _, x) return -g * gpu.rsqrt((1 - x) * (1 + x)) end),
-  atan = { elementwise = 1, derivative = { function(g, z, y, x) return by_rise(g, z, y, x or 1) end, by_run } },
+  atan = unary(function(g, _, x) return g / (1 + x * x) end),
   sinh = unary(function(g, _, x) return g * gpu.cosh(x) end),
   cosh = unary(function(g, _, x) return g * gpu.sinh(x) end),
   tanh = unary(function(g, y) return g * (1 - y * y) end),
   erf = unary(function(g, _, x) return g * gpu.exp(-x * x) * (2 / ROOT_PI) end),
-  atan2 = { elementwise = 2, derivative = { by_rise, by_run } },
+  atan2 = {
+    elementwise = 2,
+    derivative = {
+      function(g, _, y, x) return g * x / (x * x + y * y) end,
+      function(g, _, y, x) return -g * y / (x * x + y * y) end,
+    },
+  },
   minimum = {
     elementwise = 2,
     derivative = {
@@ -241,7 +244,9 @@ return {
       local small = gpu.where(is_large, 1 / a, a)
       local root = gpu.sqrt(1 + small * small)
       local rest = gpu.log1p(gpu.where(is_large, root, a + a * a / (1 + root)))
-      return gpu.sign(1.0 * x) * (gpu.log(gpu.maximum(a, 1)) + rest)
+      -- gpu.map differentiates this formula, so it has the right slope at 0 and 1 too.
+      local size = gpu.log(gpu.where(is_large, a, 1)) + rest
+      return gpu.where(gpu.eq(x, 0), 1.0 * x, gpu.sign(1.0 * x) * size)
     end,
     derivative = { function(g, _, x) return g / gpu.hypot(x, 1) end },
   },
@@ -311,7 +316,7 @@ return {
   },
   random = { elementwise = 2, kernel = RANDOM, method = false, derivative = FLAT },
   random_normal = { elementwise = 2, kernel = RANDOM, method = false, derivative = FLAT },
-  map = { kernel = false, host = COMPOSED, method = false },
+  map = { kernel = false, host = COMPOSED, method = false, derivative = "gpu.gradients.mapping" },
 
   -- Along an axis
   sum = { host = REDUCTIONS, fusion = "reduction", derivative = D_LINES },
@@ -352,7 +357,7 @@ return {
   inside = { host = ACCESSES, derivative = FLAT },
   gather = { host = ACCESSES, fusion = "gather", derivative = D_INDEXING },
   scatter = { host = ACCESSES, fusion = "scatter", derivative = D_INDEXING },
-  sample = { kernel = ARITHMETIC, host = ACCESSES, fusion = "call" },
+  sample = { kernel = ARITHMETIC, host = ACCESSES, fusion = "call", derivative = D_INDEXING },
   atomic_add = { host = ACCESSES, derivative = D_INDEXING },
   atomic_min = { host = ACCESSES },
   atomic_max = { host = ACCESSES },

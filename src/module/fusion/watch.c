@@ -46,11 +46,12 @@ void offer_use(lua_State *L, const Array *array, bool written) {
   library_call_recorded(L, WATCHER, "use", 2, 0);
 }
 
-// core.watch(on): whether the watcher was on before.
+// core.watch(on?): whether the watcher was on before.
 static int core_watch(lua_State *L) {
   Module *module = module_of(L);
-  lua_pushboolean(L, module->watched);
-  module->watched = lua_toboolean(L, 1);
+  bool was_on = module->watched;
+  if (lua_isboolean(L, 1)) module->watched = lua_toboolean(L, 1);
+  lua_pushboolean(L, was_on);
   return 1;
 }
 
