@@ -64,9 +64,9 @@ end
 ---@alias gpu.Form { shape: integer[], dtype: string }
 
 ---@param form gpu.Form
----@param device string
+---@param id string the device's
 ---@return gpu.Array
-local function unset(form, device) return gpu.empty({}, { dtype = form.dtype, device = device }):broadcast(form.shape) end
+local function unset(form, id) return gpu.empty({}, { dtype = form.dtype, device = id }):broadcast(form.shape) end
 
 ---@param gradient gpu.Array of the result
 ---@param weights gpu.Array
@@ -86,10 +86,8 @@ function backward.of_input(gradient, weights, form, options)
   each_phase(result:reshape(job.x.shape), filters, job.axes, function(out, taps, axes)
     local mirrored = {}
     for k, axis in ipairs(axes) do
-      local before = (axis.side - 1) * axis.dilation - axis.before
-      mirrored[k] =
-        { side = axis.side, stride = 1, dilation = axis.dilation, before = before, length = out.shape[k + 1] }
-      taps = taps:flip(k + 1)
+      mirrored[k] = { side = axis.side, stride = 1, dilation = axis.dilation, length = out.shape[k + 1] }
+      mirrored[k].before, taps = (axis.side - 1) * axis.dilation - axis.before, taps:flip(k + 1)
     end
     local copy <close> = taps:clone()
     -- stylua: ignore

@@ -1,6 +1,6 @@
 -- The gradient of the weights of a convolution with no stride: for each tap, the sum over all places of the result's
--- gradient times the shifted input. That sum is long and its result small, so the places are divided into *parts*, whose
--- sums a second launch adds in a fixed order.
+-- gradient times the shifted input. That sum is long and its result small, so the places are divided into *parts*,
+-- whose sums a second launch adds in a fixed order.
 local boxes = require "gpu.kernels.conv.boxes"
 local core = require "gpu.core"
 local gpu = require "gpu"

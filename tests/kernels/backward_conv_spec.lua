@@ -30,7 +30,7 @@ end
 local function expected(case, x, w, g, Y)
   local X, W, rank = case.x, case.w, #case.w - 2
   local dx, dw, channels, filters = zeros(#x), zeros(#w), W[#W], W[1] // (case.groups or 1)
-  local function option(name, default, k) return type(case[name]) == "table" and case[name][k] or case[name] or default end
+  local function option(key, default, k) return type(case[key]) == "table" and case[key][k] or case[key] or default end
   local function along(k, place, pixel, tap)
     if k > rank then
       for f = 0, W[1] - 1 do

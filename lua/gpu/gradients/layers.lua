@@ -43,12 +43,15 @@ layers.softmax = {
 ---@return gpu.Array, gpu.Array
 local function of_norm(call, centres, x, weight, eps)
   local g, rows = floats(call.gradients[1]), floats(x)
-  if centres then rows = rows - rows:mean(-1) end
+  local mean = centres and rows:mean(-1)
+  if mean then rows = rows - mean end
   local scale = gpu.rsqrt((rows * rows):mean(-1) + (eps or 1e-5))
   rows = rows * scale
   local weighted = core.is_array(weight) and g * weight or g
   local along = weighted - rows * (weighted * rows):mean(-1)
-  return (centres and along - weighted:mean(-1) or along) * scale, g * rows
+  -- The weight's gradient is summed by another launch. With rows of its own, that reads x and no stored copy of them.
+  local again = (mean and floats(x) - mean or floats(x)) * scale
+  return (centres and along - weighted:mean(-1) or along) * scale, g * again
 end
 
 layers.layer_norm = {
@@ -211,7 +214,8 @@ local function windows_of(kind, x, size, options)
   return reaches, area, are_apart
 end
 
--- The sum of `source` over the greatest elements of each window, or the other way round: each is the other's derivative.
+-- The sum of `source` over the greatest elements of each window, or the other way round.
+-- Each is the other's derivative.
 local TIES = {}
 local function over_ties(source, kind, x, y, size, options)
   local own, other = kind == "pool" and x or y, kind == "pool" and y or x
