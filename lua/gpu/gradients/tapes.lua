@@ -361,7 +361,9 @@ function tapes.run_backward(tape, value, seed)
   stack[#stack] = nil
   local region, entries = region_of(value), tape.entries
   if tapes.tracks(tape, region) then cotangents.add(tape.memories[region.buffer].shares, region, seed) end
+  local _ <close> = tapes.on_close(function() core.blame(nil) end)
   for k = #entries, 1, -1 do
+    core.blame(entries[k].line:match "^(.*):(%d+): $")
     step_back(tape, entries[k])
     entries[k] = nil
   end

@@ -119,7 +119,8 @@ static void add_arguments(lua_State *L, Record *record, const Given *given, Oper
 }
 
 // Pushes the name of the chunk of the innermost call that the user wrote, and gives its line.
-static int push_user_chunk(lua_State *L) {
+static int push_user_chunk(lua_State *L, const Record *record) {
+  if (record->blamed_line) return push_table(L, &record->tables.blamed), record->blamed_line;
   lua_Debug frame;
   for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++)
     if (frame.currentline > 0 && !chunk_is_library(frame.source))
@@ -175,7 +176,7 @@ static void mark_written(Record *record, int operand) {
 
 static int add_call(lua_State *L, Record *record, const Operation *operation, const Given *given,
                     const Lesson *lesson) {
-  int chunk = lua_gettop(L) + 1, line = push_user_chunk(L);
+  int chunk = lua_gettop(L) + 1, line = push_user_chunk(L, record);
   push_results(L, record, given, lesson, chunk - 1);
 
   // From here on no finalizer can run, and change the record.

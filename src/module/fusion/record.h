@@ -98,6 +98,7 @@ typedef struct Lesson {
 typedef struct RecordTables {
   char owners; // the array that owns each pending slot, weakly
   char chunks; // the name of each call's chunk
+  char blamed; // the name of the chunk that goes with `blamed_line`
   char inner;  // the record for the next depth
   char stored; // as weak keys, the results that have got memory and will end
 } RecordTables;
@@ -108,6 +109,7 @@ typedef struct Record {
   RecordTables tables;
   uint64_t serial; // changes when it is emptied, which ends whatever is still pending
   int pauses;
+  int blamed_line; // if not 0, calls count as made there: a derivative's belong to the call that it is the derivative of
   bool is_running;
   bool borrows; // some slot is the host's memory, and may be the same as another's
   bool is_due;  // it holds so much new memory that it should be settled

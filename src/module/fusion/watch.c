@@ -1,5 +1,5 @@
 // gpu.grad: offers calls and uses of memory to lua/gpu/gradients/watcher.lua, and tells it where an array lies.
-#include "module/fusion/fusion.h"
+#include "module/fusion/record.h"
 
 static const char WATCHER[] = "gpu.gradients.watcher";
 
@@ -55,6 +55,15 @@ static int core_watch(lua_State *L) {
   return 1;
 }
 
+// core.blame(chunk, line): the calls that are recorded from now on count as made there; with nil, where they are.
+static int core_blame(lua_State *L) {
+  Record *record = module_of(L)->record;
+  record->blamed_line = (int)lua_tointeger(L, 2);
+  lua_settop(L, 1);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &record->tables.blamed);
+  return 0;
+}
+
 // core.memory(x): a light userdata that the views of one array share, for as long as it lives; nil for no array.
 static int core_memory(lua_State *L) {
   const Array *array = is_array(L, 1) ? lua_touserdata(L, 1) : NULL;
@@ -98,7 +107,7 @@ static void add_backward(lua_State *L) {
 }
 
 void watch_open(lua_State *L) {
-  static const luaL_Reg functions[] = {{"watch", core_watch},       {"memory", core_memory},   {"region", core_region},
+  static const luaL_Reg functions[] = {{"watch", core_watch}, {"blame", core_blame},       {"memory", core_memory},   {"region", core_region},
                                        {"is_whole", core_is_whole}, {"strided", core_strided}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   add_backward(L);
