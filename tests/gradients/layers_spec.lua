@@ -5,6 +5,8 @@ local differences = require "gradients.differences"
 
 local array, check, check_second = differences.array, differences.check, differences.check_second
 
+local EXPECTED = gpu.read "tests/gradients/layers_expected.json" -- by make_layers_expected.py, from PyTorch
+
 local function calling(name, ...)
   local rest = table.pack(...)
   return function(...)
@@ -72,6 +74,33 @@ describe("the layers' derivatives", function()
       end
     end
   end)
+
+  local function attend(q, k, v, bias) return gpu.attention(q, k, v, { bias = bias, causal = true, scale = 0.7 }) end
+  for name, f in pairs {
+    attention = attend,
+    conv = calling("conv", { stride = { 2, 1 }, padding = 1, dilation = { 1, 2 }, groups = 2 }),
+    layer_norm = gpu.layer_norm,
+    rms_norm = gpu.rms_norm,
+    cross_entropy = calling("cross_entropy", { 4, 1, 4 }),
+    max_pool = calling("max_pool", 3, { stride = 2, padding = 1 }),
+    avg_pool = calling("avg_pool", 3, { stride = 2, padding = 1 }),
+    linear = calling("resize", { 7, 2 }),
+    nearest = calling("resize", { 7, 2 }, { mode = "nearest" }),
+  } do
+    it(("of %s are PyTorch's"):format(name), function()
+      local arrays = {}
+      for n, want in ipairs(EXPECTED[name]) do
+        arrays[n] = array(gpu.array(want).shape, -1, 1, n)
+      end
+      local found = gradient(function()
+        local result = f(table.unpack(arrays))
+        return (result * array(result.shape)):sum()
+      end, arrays)
+      for n, want in ipairs(EXPECTED[name]) do
+        assert(gpu.allclose(found[n], want, { rtol = 0, atol = 1e-8 }), n)
+      end
+    end)
+  end
 
   it("report bad arguments as they do outside", function()
     local x = array { 1, 1, 2, 2 }

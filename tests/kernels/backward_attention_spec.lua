@@ -1,7 +1,7 @@
 local gpu = require "gpu"
 local support = require "support"
 
-local NAN, TOLERANCES = 0 / 0, { bf16 = 3e-2, f16 = 4e-3, f32 = 1e-4, f64 = 1e-11 }
+local NAN, TOLERANCES = 0 / 0, { f8e4m3 = 7e-2, bf16 = 3e-2, f16 = 4e-3, f32 = 1e-4, f64 = 1e-11 }
 local ALL = { q = true, k = true, v = true, bias = true }
 
 local function random(shape, dtype) return gpu.randn(shape, { dtype = dtype, device = "cpu" }) end
@@ -176,6 +176,7 @@ local ON_THE_CPU = {
   },
   ["a great width"] = { dtype = "f32", queries = 18, keys = 18, width = 520 },
   ["values of no width"] = { dtype = "f64", queries = 3, keys = 5, width = 3, values = 0, logsumexp = true },
+  ["8-bit floats"] = { dtype = "f8e4m3", queries = 3, keys = 40, width = 4, wanted = { v = true, k = true } },
   ["no keys"] = { dtype = "f64", queries = 3, keys = 0, width = 3 },
 }
 
@@ -184,5 +185,30 @@ support.each_device("attention's backward pass", function(id)
     for name, case in pairs(cases) do
       it("is right with " .. name, function() check(case) end)
     end
+  end
+end)
+
+describe("attention's backward pass, compiled for Hopper,", function()
+  local backward, devices = require "gpu.kernels.attention.backward", require("gpu.arrays.operands").devices
+  local methods = debug.getmetatable(gpu.kernel(function() end)).__index
+  local cpu, launch = devices.cpu, methods.launch
+  after_each(function()
+    devices.cpu, methods.launch = cpu, launch
+  end)
+
+  for _, width in ipairs { 64, 128 } do
+    it(("uses only wgmma and TMA at a width of %d, and spills nothing"):format(width), function()
+      local paths = {}
+      devices.cpu = { id = "cuda:0", multiprocessors = 1, capabilities = { wgmma = true } }
+      methods.launch = function(kernel, grid, ...)
+        if not grid.warps then return end
+        for _, remark in ipairs(kernel:compile({ "sm_90a", warps = grid.warps }, ...).remarks) do
+          paths[remark.operation .. " " .. remark.path] = true
+        end
+      end
+      local x = gpu.empty({ 2, 2, 256, width }, { dtype = "bf16", device = "cpu" })
+      backward(x, x, x, { causal = true }, { x, gpu.empty({ 2, 2, 256 }, { device = "cpu" }) }, { x }, ALL)
+      assert.same({ ["load tma"] = true, ["mma wgmma"] = true, ["atomic tma"] = true, ["store tma"] = true }, paths)
+    end)
   end
 end)

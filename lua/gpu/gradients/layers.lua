@@ -28,6 +28,9 @@ local function with(options, key, value)
   return copy
 end
 
+-- A rule that does without the operation still calls it on these, for its errors. The unused result costs no launch.
+local function constant(x) return core.is_array(x) and x:detach() or x end
+
 -- ---- Rows
 
 layers.softmax = {
@@ -104,8 +107,7 @@ local attention_backward = recorded.define(function(...) return require "gpu.ker
 ---@param options gpu.Attending?
 local function plain_attention(q, k, v, options)
   local bias = options and options.bias
-  local function constant(x) return core.is_array(x) and x:detach() or x end
-  gpu.attention(constant(q), constant(k), constant(v), with(options, "bias", constant(bias))) -- checks them
+  gpu.attention(constant(q), constant(k), constant(v), with(options, "bias", constant(bias)))
   options = options or {}
   local batch, heads, queries, width = table.unpack(q.shape)
   local keys = k.shape[3] * (options.pages and options.pages.shape[2] or 1)
@@ -147,6 +149,9 @@ layers.attention = {
     end
     local results = { call.results[1], call.results[2] or call.saved[1] }
     local given = { call.gradients[1] or common.zeros(results[1]), call.gradients[2] }
+    if q.dtype:find "^f8" then -- in which most of the scores' gradients would vanish
+      q, k, v = q:astype "bf16", k:astype "bf16", v:astype "bf16"
+    end
     local made, found = { attention_backward(q, k, v, options, results, given, wanted) }, {}
     for n, x in ipairs(arrays) do
       found[n] = wanted[names[n]] and library.as(table.remove(made, 1), x.dtype)
@@ -178,11 +183,10 @@ layers.conv = {
 
 layers.conv2d = {
   composed = function(image, weights, options)
-    local is_array = core.is_array(weights)
-    local result = gpu.conv2d(image:detach(), is_array and weights:detach() or weights, options) -- checks them
+    local result = gpu.conv2d(constant(image), constant(weights), options)
     if result.size == 0 then return result end
     image = library.as(image, result.dtype == "f64" and "f64" or "f32")
-    weights = is_array and library.as(weights, image.dtype)
+    weights = core.is_array(weights) and library.as(weights, image.dtype)
       or gpu.array(weights, { dtype = image.dtype, device = image.device })
     local rows, columns, channels = #weights, weights.shape[2], image.shape[3] or 1
     local widths = { { rows // 2, (rows - 1) // 2 }, { columns // 2, (columns - 1) // 2 }, 0 }
@@ -249,7 +253,7 @@ end
 local function pooling(name, rule)
   layers[name] = {
     composed = function(x, size, options)
-      gpu[name](x:detach(), size, options) -- checks them
+      gpu[name](constant(x), size, options)
       if select(3, windows_of("pool", x, size, options)) then
         return require("gpu.library.layers")[name](x, size, options)
       end
