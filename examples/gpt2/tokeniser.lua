@@ -30,7 +30,7 @@ local function load(folder)
       error(("%s:%d: these are not two halves of a token in vocab.json"):format(path, number), 0)
     end
   end
-  if not next(ranks) then error(path .. " has no merges", 0) end
+  if not next(ranks) and end_of_text > 256 then error(path .. " has no merges", 0) end
   local special = { { [END_OF_TEXT] = end_of_text } }
   local tokeniser = bpe.new { ids = ids, ranks = ranks, special = special, splitters = { split } }
   ---@cast tokeniser gpt2.Tokeniser

@@ -1,5 +1,6 @@
--- Reads and checks the config.json and model.safetensors of a Hugging Face folder.
+-- Reads and checks the weights of a Hugging Face folder.
 local gpu = require "gpu"
+local read_config = require "gpt2.config"
 
 ---@alias gpt2.Affine { weight: gpu.Array, bias: gpu.Array?, epsilon: number? }
 ---@alias gpt2.Layer table<"norm1"|"qkv"|"mix"|"norm2"|"up"|"down", gpt2.Affine>
@@ -12,29 +13,7 @@ local gpu = require "gpu"
 ---@field norm gpt2.Affine
 ---@field head gpt2.Affine
 
--- The settings that would change the arithmetic, with the only values that are implemented.
-local FIXED = { activation_function = "gelu_new", scale_attn_weights = true, scale_attn_by_inverse_layer_idx = false }
-
 local function fail(format, ...) error(format:format(...), 0) end
-
----@param path string
----@return table
-local function read_config(path)
-  local config = gpu.read(path)
-  if config.model_type ~= "gpt2" then fail("%s: model_type is %s, not gpt2", path, config.model_type or "missing") end
-  for name, value in pairs(FIXED) do
-    if config[name] ~= nil and config[name] ~= value then
-      fail("%s: %s is %s, and only %s is implemented", path, name, config[name], value)
-    end
-  end
-  config.n_inner = config.n_inner or (4 * (tonumber(config.n_embd) or 0))
-  for name in ("n_layer n_head n_embd n_inner n_positions vocab_size"):gmatch "%S+" do
-    local size = config[name] or "missing"
-    if math.type(size) ~= "integer" or size < 1 then fail("%s: %s is %s, not a count", path, name, size) end
-  end
-  if config.n_embd % config.n_head ~= 0 then fail("%s: n_head does not divide n_embd", path) end
-  return config
-end
 
 ---@param folder string
 ---@param dtype string

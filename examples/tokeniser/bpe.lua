@@ -126,4 +126,4 @@ local function new(definition)
   return self
 end
 
-return { new = new }
+return { new = new, SPELLING = SPELLING }
