@@ -215,6 +215,27 @@ describe("gpu.grad", function()
     near({ 2 * 6 * 5 }, derivative(outer)(gpu.array(5)))
   end)
 
+  it("computes a chain of elementwise steps again, and stores none of them", function()
+    local x, w = gpu.full({ 64, 512 }, 0.5), gpu.ones { 512, 8 }
+    local function activation(v) return v * (1 + gpu.tanh(v + 0.1 * v ^ 3)) end
+    local evaluate = gpu.grad(function(p) return (gpu.matmul(activation(p), w) ^ 2):sum() end)
+    assert.equal(2 * 4 * x.size, gpu.explain(evaluate, x)[1].bytes)
+    local t = 1 - 2 / (math.exp(1.025) + 1)
+    local slope = 1 + t + 0.5 * (1 - t * t) * 1.075
+    near({ 8 * 2 * 512 * 0.5 * (1 + t) * slope }, select(2, evaluate(x))[1]:slice(1, 1, 1), 1e-5)
+  end)
+
+  it("adds up many gradients of a narrow parameter in f32", function()
+    local g = gradient_of(function(x)
+      local total = 0
+      for _ = 1, 300 do
+        total = total + x:sum()
+      end
+      return total
+    end, gpu.ones(1, "bf16"))
+    assert.same({ "bf16", 300 }, { g.dtype, g:item() })
+  end)
+
   it("survives reads and settling in the middle, and an error", function()
     assert.has_error(function()
       gpu.grad(function(x) error(x:exp():sum():item()) end)(gpu.ones(2))

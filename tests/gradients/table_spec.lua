@@ -228,12 +228,9 @@ local function case_of(name, row)
   return f, arrays
 end
 
--- layers_spec.lua has these.
-local LAYERS = set_of "attention conv conv2d resize max_pool avg_pool"
-
 local names = {}
 for name in pairs(OPERATIONS) do
-  names[#names + 1] = not (TAKE_NO_FLOATS[name] or DETACH[name] or LAYERS[name]) and name or nil
+  names[#names + 1] = not (TAKE_NO_FLOATS[name] or DETACH[name]) and name or nil
 end
 table.sort(names)
 

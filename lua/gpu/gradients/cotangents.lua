@@ -15,8 +15,8 @@ local reshaped = library.reshaped
 local MOST_PIECES = 64 -- in a cat that gpu.fuse joins
 
 ---@class gradients.Share
----@field region gradients.Region
----@field gradient gpu.Array of the region's shape
+---@field region gradients.Region which is not broadcast
+---@field gradient gpu.Array of the region's shape, and of a dtype that `fitted` allows
 
 -- A share with no axis of extent 1, whose strides are positive and fall, and in which no element comes twice.
 ---@class gradients.Piece
@@ -27,23 +27,32 @@ local MOST_PIECES = 64 -- in a cat that gpu.fuse joins
 ---@field rows integer? once it is a band: it has this many evenly spaced stretches of `length` neighbours
 ---@field length integer?
 
+-- In the region's dtype; but 16 bits may stand for f32. Widening them early would only double what has to be stored.
+---@param gradient gpu.Array
+---@param region gradients.Region
+---@return gpu.Array
+local function fitted(gradient, region)
+  return region.dtype == "f32" and gradient.dtype:find "f16" and gradient or library.as(gradient, region.dtype)
+end
+
+-- Narrow floats are added in f32, or a long sum would stop growing.
+local function sum_of(a, b) return library.floats(a) + b end
+
 ---@param pieces gradients.Piece[]
 ---@param g gpu.Array
 ---@param offset integer
 ---@param shape integer[]
 ---@param strides integer[]
 local function add_pieces(pieces, g, offset, shape, strides)
-  local repeated, order, steps, units = {}, {}, {}, {}
+  local order, steps, units = {}, {}, {}
   for axis, extent in ipairs(shape) do
     local stride = strides[axis]
     if extent > 1 and stride < 0 then
       g, offset = g:flip(axis), offset + stride * (extent - 1)
     end
-    repeated[#repeated + 1] = extent > 1 and stride == 0 and axis or nil
-    table.insert(extent > 1 and stride ~= 0 and order or units, axis)
+    table.insert(extent > 1 and order or units, axis)
     steps[axis] = math.abs(stride)
   end
-  if #repeated > 0 then g = g:sum(repeated) end
   table.sort(order, function(a, b) return steps[a] > steps[b] or steps[a] == steps[b] and a < b end)
   local piece = { gradient = g:permute(library.joined(order, units)):squeeze(), offset = offset }
   piece.shape, piece.strides = {}, {}
@@ -165,9 +174,9 @@ local function laid_out(shares, first, shape)
     end
     if done < width then parts[#parts + 1] = zeros { rows, width - done } end
     local sum = reshaped(joined(parts, 2), shape)
-    total = total and total + sum or sum
+    total = total and sum_of(total, sum) or sum
   end
-  return library.as(total, shares[1].gradient.dtype)
+  return total
 end
 
 ---@param region gradients.Region
@@ -184,14 +193,23 @@ end
 ---@param shares gradients.Share[]
 ---@param region gradients.Region
 ---@param gradient gpu.Array
-function cotangents.add(shares, region, gradient)
-  gradient = library.as(common.summed_to(gradient, region.shape), region.dtype)
+---@param is_final boolean? it is a parameter's. Widening it at the end would put off the product that makes it
+function cotangents.add(shares, region, gradient, is_final)
+  gradient = common.summed_to(gradient, region.shape)
+  if regions.footprint(region) < gradient.size then
+    local shape = {}
+    for axis, extent in ipairs(region.shape) do
+      shape[axis] = region.strides[axis] == 0 and 1 or extent
+    end
+    region =
+      { buffer = region.buffer, dtype = region.dtype, offset = region.offset, shape = shape, strides = region.strides }
+    gradient = common.summed_to(gradient, shape)
+  end
+  gradient = is_final and library.as(gradient, region.dtype) or fitted(gradient, region)
   for k = #shares, math.max(#shares - MOST_PIECES, 1), -1 do
     local share = shares[k]
     if share.region.dtype == region.dtype and regions.same(share.region, region) then
-      -- A long sum of narrow floats would stop growing.
-      share.gradient = share.is_sum and library.floats(share.gradient) + gradient or share.gradient + gradient
-      share.is_sum = true
+      share.gradient = sum_of(share.gradient, gradient)
       return
     end
   end
@@ -221,9 +239,9 @@ function cotangents.take(shares, region, clears)
     local is_alone = #met == 1 and regions.same(met[1].region, region)
     local gradient = is_alone and met[1].gradient or laid_out(met, low, region.shape)
     shares[#shares + 1] = not clears and { region = region, gradient = gradient } or nil
-    return library.as(gradient, region.dtype)
+    return fitted(gradient, region)
   end
-  local all = library.as(laid_out(met, low, { size }), region.dtype)
+  local all = fitted(laid_out(met, low, { size }), region)
   if all.strides[1] ~= 1 then all = all:clone() end
   local gradient = core.strided(all, region.offset - low, region.shape, region.strides)
   if clears then

@@ -14,7 +14,7 @@ local function flat() return false end
 
 -- ---- Copies
 
-indexing.clone = { same }
+indexing.clone = { same, is_exact = true }
 indexing.to = { function(g, _, x) return g:to(x.device) end }
 indexing.fill = { flat, writes = true }
 indexing.copy = {
@@ -35,6 +35,7 @@ end
 indexing.totable = { composed = function(a) return nested(a:clone()) end }
 
 indexing.cat = {
+  is_exact = true,
   backward = function(call, list, axis)
     local g, gradients, done = call.gradients[1], {}, 0
     axis = core.check_axis(type(axis) == "number" and axis or 1, g.ndim)

@@ -3,6 +3,7 @@ local common = require "gpu.gradients.common"
 local core = require "gpu.core"
 local cotangents = require "gpu.gradients.cotangents"
 local gpu = require "gpu"
+local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
 local regions = require "gpu.fusion.regions"
 local tapes = require "gpu.gradients.tapes"
@@ -84,7 +85,7 @@ local function gradients_of(list, memories)
       if other.dtype == region.dtype and regions.same(other, region) then found[k] = other.gradient end
     end
     if not found[k] then
-      local gradient = cotangents.take(memory.shares, region) or common.zeros(parameter)
+      local gradient = library.as(cotangents.take(memory.shares, region) or common.zeros(parameter), region.dtype)
       local is_whole, is_pending = core.is_whole(gradient)
       if taken[core.memory(gradient)] or not (is_whole and is_pending) then gradient = gradient:clone() end
       found[k], taken[core.memory(gradient)], region.gradient = gradient, true, gradient

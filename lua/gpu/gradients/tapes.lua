@@ -3,7 +3,9 @@
 local common = require "gpu.gradients.common"
 local core = require "gpu.core"
 local cotangents = require "gpu.gradients.cotangents"
+local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
+local repeating = require "gpu.gradients.repeating"
 
 local tapes = {}
 local memory_of, region_of, overlap = core.memory, core.region, common.overlap
@@ -25,6 +27,9 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 --- The operation written in others, which are differentiated in its place. With a `backward` too, it serves only for
 --- second derivatives. For a composed operation, `true` means its own function.
 ---@field composed (function|true)?
+--- It only moves, negates or sums the gradient, and reads nothing else. So a gradient that is held in 16 bits stays so.
+---@field is_exact boolean?
+---@field is_elementwise boolean? set from the row
 ---@field writes boolean? its result is its first argument, which it overwrites whole
 ---@field takes_out boolean? `out` is left among its options, and is its result
 
@@ -35,6 +40,15 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 ---@field wants table<gpu.Array, gradients.Region> has the arrays among the arguments whose gradients are needed
 ---@field line string as core.user_line gives it
 
+---@class gradients.Entry: gradients.Call
+---@field name string
+---@field rule gradients.Rule
+---@field operation function?
+---@field time integer
+---@field arguments table packed
+---@field arrays gpu.Array[] all that it holds
+---@field outputs { place: integer?, memory: gradients.Memory, region: gradients.Region, overwrites: boolean? }[]
+
 ---@class gradients.Memory
 ---@field regions gradients.Region[] those that are tracked
 ---@field parameters gradients.Region[]?
@@ -43,7 +57,7 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 
 ---@class gradients.Tape
 ---@field memories table<lightuserdata, gradients.Memory>
----@field entries table[]
+---@field entries gradients.Entry[]
 ---@field seal { name: string, allowed: table<lightuserdata, boolean> }? while a function runs whose derivative is given
 
 ---@type gradients.Tape[]
@@ -228,7 +242,8 @@ end
 ---@param arguments table
 ---@param results any[]
 ---@param saved any[]?
-function tapes.add_entry(name, rule, wanted, arguments, results, saved)
+---@param operation function? which would make the call again
+function tapes.add_entry(name, rule, wanted, arguments, results, saved, operation)
   local line, arrays = core.user_line(), tapes.list_arrays(tapes.list_arrays({}, arguments), results)
   local extras = saved and tapes.list_arrays({}, saved) or {}
   arguments, clock = snapshot(arguments, 0), clock + 1
@@ -255,6 +270,7 @@ function tapes.add_entry(name, rule, wanted, arguments, results, saved)
     tape.entries[#tape.entries + 1] = {
       name = name,
       rule = rule,
+      operation = operation,
       line = line,
       time = clock,
       arguments = arguments,
@@ -296,7 +312,8 @@ local function hand_on(tape, entry, argument, gradient, place, level)
     common.fail_at(entry.line, "%s has no derivative with respect to %s: %s", entry.name, place, advice)
   elseif region then
     if spoiled then tapes.check_read(region_of(gradient)) end
-    cotangents.add(tape.memories[region.buffer].shares, region, gradient)
+    local memory = tape.memories[region.buffer]
+    cotangents.add(memory.shares, region, gradient, memory.parameters ~= nil)
   elseif type(argument) == "table" and level <= DEEPEST_TABLE then
     local gradients = type(gradient) == "table" and gradient or {}
     for key, item in next, argument do
@@ -316,14 +333,14 @@ end
 
 -- The gradients of the entry's arguments, by its rule.
 ---@return table
-local function derive(entry)
+local function derive(entry, again)
   local rule, arguments = entry.rule, entry.arguments
   if rule.backward then return { rule.backward(entry, table.unpack(arguments, 1, arguments.n)) } end
   local given, gradients = { entry.results[1], table.unpack(arguments, 1, arguments.n) }, {}
   -- A formula of several steps would round at each. A conversion that nothing uses costs nothing, but counts as a read.
-  if rule.is_elementwise and not spoiled then
+  if rule.is_elementwise and not (rule.is_exact or spoiled) then
     for k = 1, arguments.n + 1 do
-      given[k] = widened(given[k])
+      given[k] = widened(again(given[k]))
     end
   end
   for k = 1, #rule do
@@ -334,19 +351,21 @@ local function derive(entry)
   return gradients
 end
 
-local function step_back(tape, entry)
+local function step_back(tape, entry, again)
   entry.gradients = {}
   for _, output in ipairs(entry.outputs) do
     local memory = output.memory
     local gradient = cotangents.take(memory.shares, output.region, output.overwrites)
     if gradient and not output.place then common.fail_at(entry.line, "%s has no second derivative", entry.name) end
-    if gradient then entry.gradients[output.place] = gradient end
+    if gradient then
+      entry.gradients[output.place] = entry.rule.is_exact and gradient or library.as(gradient, output.region.dtype)
+    end
     if memory.regions[1] == output.region then tape.memories[output.region.buffer] = nil end
   end
   if not next(entry.gradients) then return end
   local outer_spoiled, outer_in_hand = spoiled, in_hand
   spoiled, in_hand = writes_since(entry), entry
-  local gradients = derive(entry)
+  local gradients = derive(entry, again)
   for k = 1, entry.arguments.n do
     hand_on(tape, entry, entry.arguments[k], gradients[k], PLACES[k], 1)
   end
@@ -361,10 +380,11 @@ function tapes.run_backward(tape, value, seed)
   stack[#stack] = nil
   local region, entries = region_of(value), tape.entries
   if tapes.tracks(tape, region) then cotangents.add(tape.memories[region.buffer].shares, region, seed) end
+  local again = repeating.choose(entries, writes_since)
   local _ <close> = tapes.on_close(function() core.blame(nil) end)
   for k = #entries, 1, -1 do
     core.blame(entries[k].line:match "^(.*):(%d+): $")
-    step_back(tape, entries[k])
+    step_back(tape, entries[k], again)
     entries[k] = nil
   end
 end

@@ -78,8 +78,12 @@ local function unary(derivative, formula) return { elementwise = 1, formula = fo
 ---@type table<string, gpu.Operation>
 return {
   -- Operators, under the names of their metamethods
-  __add = { elementwise = 2, formula = function(x, y) return x + y end, derivative = { same, same } },
-  __sub = { elementwise = 2, formula = function(x, y) return x - y end, derivative = { same, negated } },
+  __add = { elementwise = 2, formula = function(x, y) return x + y end, derivative = { same, same, is_exact = true } },
+  __sub = {
+    elementwise = 2,
+    formula = function(x, y) return x - y end,
+    derivative = { same, negated, is_exact = true },
+  },
   __mul = {
     elementwise = 2,
     formula = function(x, y) return x * y end,
@@ -108,7 +112,7 @@ return {
   __shl = { elementwise = 2, formula = function(x, y) return x << y end, derivative = FLAT },
   __shr = { elementwise = 2, formula = function(x, y) return x >> y end, derivative = FLAT },
   -- Lua passes the operand of these twice.
-  __unm = { elementwise = 1, formula = function(x) return -x end, derivative = { negated, flat } },
+  __unm = { elementwise = 1, formula = function(x) return -x end, derivative = { negated, flat, is_exact = true } },
   __bnot = { elementwise = 1, formula = function(x) return ~x end, derivative = FLAT },
 
   -- Elementwise primitives
@@ -164,7 +168,7 @@ return {
   ge = { elementwise = 2, derivative = FLAT },
   eq = { elementwise = 2, derivative = FLAT },
   ne = { elementwise = 2, derivative = FLAT },
-  astype = { elementwise = 2, derivative = { same } },
+  astype = { elementwise = 2, derivative = { same, is_exact = true } },
   bitcast = { elementwise = 2 },
   fma = {
     elementwise = 3,
