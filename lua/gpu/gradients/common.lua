@@ -4,22 +4,28 @@ local gpu = require "gpu"
 local regions = require "gpu.fusion.regions"
 
 local common = {}
+local bytes = core.element_bytes
 
 -- Where an array's elements lie. `buffer` is what core.memory gives.
 ---@class gradients.Region: fusion.Region
 ---@field dtype string
+---@field size integer
+---@field low integer the least offset of an element
+---@field high integer
+---@field is_row_major boolean
 
 -- Whether two regions of one memory may share a byte.
 ---@param a gradients.Region
 ---@param b gradients.Region
 ---@return boolean
 function common.overlap(a, b)
-  if regions.size(a.shape) == 0 or regions.size(b.shape) == 0 then return false end
-  local a_bytes, b_bytes = core.element_bytes[a.dtype], core.element_bytes[b.dtype]
-  if a_bytes == b_bytes then return regions.overlap(a, b) and regions.overlap(b, a) end
-  local a_low, a_high = regions.span(a)
-  local b_low, b_high = regions.span(b)
-  return a_low * a_bytes < (b_high + 1) * b_bytes and b_low * b_bytes < (a_high + 1) * a_bytes
+  if a.size == 0 or b.size == 0 then return false end
+  local a_bytes, b_bytes = bytes[a.dtype], bytes[b.dtype]
+  if a.low * a_bytes >= (b.high + 1) * b_bytes or b.low * b_bytes >= (a.high + 1) * a_bytes then return false end
+  if a_bytes ~= b_bytes or a.low == b.low or a.is_row_major and a.low < b.low or b.is_row_major and b.low < a.low then
+    return true
+  end
+  return regions.overlap(a, b) and regions.overlap(b, a)
 end
 
 -- `line` is as core.user_line gives it.

@@ -179,36 +179,24 @@ local function laid_out(shares, first, shape)
   return total
 end
 
----@param region gradients.Region
----@return boolean
-local function is_row_major(region)
-  local stride = 1
-  for axis = #region.shape, 1, -1 do
-    if region.shape[axis] > 1 and region.strides[axis] ~= stride then return false end
-    stride = stride * region.shape[axis]
-  end
-  return true
-end
-
 ---@param shares gradients.Share[]
 ---@param region gradients.Region
 ---@param gradient gpu.Array
 ---@param is_final boolean? it is a parameter's. Widening it at the end would put off the product that makes it
 function cotangents.add(shares, region, gradient, is_final)
   gradient = common.summed_to(gradient, region.shape)
-  if regions.footprint(region) < gradient.size then
+  if not region.is_row_major and regions.footprint(region) < region.size then
     local shape = {}
     for axis, extent in ipairs(region.shape) do
       shape[axis] = region.strides[axis] == 0 and 1 or extent
     end
-    region =
-      { buffer = region.buffer, dtype = region.dtype, offset = region.offset, shape = shape, strides = region.strides }
+    region = setmetatable({ shape = shape, size = regions.size(shape) }, { __index = region })
     gradient = common.summed_to(gradient, shape)
   end
   gradient = is_final and library.as(gradient, region.dtype) or fitted(gradient, region)
   for k = #shares, math.max(#shares - MOST_PIECES, 1), -1 do
     local share = shares[k]
-    if share.region.dtype == region.dtype and regions.same(share.region, region) then
+    if share.region == region or share.region.dtype == region.dtype and regions.same(share.region, region) then
       share.gradient = sum_of(share.gradient, gradient)
       return
     end
@@ -222,20 +210,19 @@ end
 ---@param clears boolean?
 ---@return gpu.Array?
 function cotangents.take(shares, region, clears)
-  local met, count, low, high = {}, #shares, regions.span(region)
+  local met, count, low, high = {}, #shares, region.low, region.high
   for k = 1, count do
     local share = shares[k]
     shares[k] = nil
     if share.region.dtype == region.dtype and common.overlap(share.region, region) then
-      local own_low, own_high = regions.span(share.region)
-      met[#met + 1], low, high = share, math.min(low, own_low), math.max(high, own_high)
+      met[#met + 1], low, high = share, math.min(low, share.region.low), math.max(high, share.region.high)
     else
       shares[k - #met] = share
     end
   end
   if #met == 0 then return nil end
   local size = high - low + 1
-  if is_row_major(region) and regions.size(region.shape) == size then
+  if region.is_row_major and region.size == size then
     local is_alone = #met == 1 and regions.same(met[1].region, region)
     local gradient = is_alone and met[1].gradient or laid_out(met, low, region.shape)
     shares[#shares + 1] = not clears and { region = region, gradient = gradient } or nil
@@ -249,6 +236,7 @@ function cotangents.take(shares, region, clears)
     core.strided(all, region.offset - low, region.shape, region.strides):fill(0)
   end
   local span = { buffer = region.buffer, dtype = region.dtype, offset = low, shape = { size }, strides = { 1 } }
+  span.size, span.low, span.high, span.is_row_major = size, low, high, true
   shares[#shares + 1] = { region = span, gradient = all }
   return gradient
 end

@@ -176,7 +176,7 @@ function gradients.differentiable(forward, backward, ...)
       )
     )
   end
-  local rule = {}
+  local rule = { is_scripts = true }
   function rule.backward(call, ...)
     -- They are read-only, since other calls may share them.
     local given, results = {}, { table.unpack(call.results) }

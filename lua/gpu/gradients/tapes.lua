@@ -29,6 +29,7 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 ---@field composed (function|true)?
 --- It only moves, negates or sums the gradient, and reads nothing else. So a gradient that is held in 16 bits stays so.
 ---@field is_exact boolean?
+---@field is_scripts boolean? its `backward` is, and so may write or free what other derivatives need
 ---@field is_elementwise boolean? set from the row
 ---@field writes boolean? its result is its first argument, which it overwrites whole
 ---@field takes_out boolean? `out` is left among its options, and is its result
@@ -57,6 +58,7 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 
 ---@class gradients.Tape
 ---@field memories table<lightuserdata, gradients.Memory>
+---@field known table<gpu.Array, gradients.Region> arrays that have proved to be tracked
 ---@field entries gradients.Entry[]
 ---@field seal { name: string, allowed: table<lightuserdata, boolean> }? while a function runs whose derivative is given
 
@@ -90,7 +92,7 @@ function tapes.on_close(f) return setmetatable({}, { __close = f }) end
 -- Pushes a tape. The second result is to be closed.
 ---@return gradients.Tape, table
 function tapes.begin()
-  local tape, count, was_watched = { memories = {}, entries = {} }, #stack, core.watch(true)
+  local tape, count, was_watched = { memories = {}, entries = {}, known = {} }, #stack, core.watch(true)
   local outer_spoiled, outer_in_hand = spoiled, in_hand
   stack[count + 1], depth = tape, depth + 1
   return tape,
@@ -158,12 +160,13 @@ end
 ---@param arrays gpu.Array[]
 ---@return table<gpu.Array, gradients.Region>?
 function tapes.tracked(tape, arrays)
-  local found, memories = nil, tape.memories
+  local found, memories, known = nil, tape.memories, tape.known
   for k = 1, #arrays do
-    local region = memories[memory_of(arrays[k])] and region_of(arrays[k])
-    if region and tapes.tracks(tape, region) then
+    local array = arrays[k]
+    local region = known[array] or memories[memory_of(array)] and region_of(array)
+    if region and (known[array] and not tape.seal or tapes.tracks(tape, region)) then
       found = found or {}
-      found[arrays[k]] = region
+      found[array], known[array] = region, region
     end
   end
   return found
@@ -178,6 +181,7 @@ function tapes.track(tape, array)
   local memory = tape.memories[region.buffer] or { regions = {}, shares = {}, array = array }
   local was_tracked = find_overlap(memory.regions, region) ~= nil
   tape.memories[region.buffer], memory.regions[#memory.regions + 1] = memory, region
+  tape.known[array] = region.size > 0 and region or nil
   return memory, region, was_tracked
 end
 
@@ -365,11 +369,13 @@ local function step_back(tape, entry, again)
   if not next(entry.gradients) then return end
   local outer_spoiled, outer_in_hand = spoiled, in_hand
   spoiled, in_hand = writes_since(entry), entry
+  core.watch(spoiled ~= nil or stack[1] ~= nil or entry.rule.is_scripts == true)
   local gradients = derive(entry, again)
   for k = 1, entry.arguments.n do
     hand_on(tape, entry, entry.arguments[k], gradients[k], PLACES[k], 1)
   end
   spoiled, in_hand = outer_spoiled, outer_in_hand
+  core.watch(stack[1] ~= nil)
 end
 
 -- Pops the tape, so that only those outside it watch, and leaves the shares of its parameters in their memories.
@@ -377,7 +383,7 @@ end
 ---@param value gpu.Array
 ---@param seed gpu.Array
 function tapes.run_backward(tape, value, seed)
-  stack[#stack] = nil
+  stack[#stack], tape.known = nil, {}
   local region, entries = region_of(value), tape.entries
   if tapes.tracks(tape, region) then cotangents.add(tape.memories[region.buffer].shares, region, seed) end
   local again = repeating.choose(entries, writes_since)

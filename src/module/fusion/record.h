@@ -109,7 +109,8 @@ typedef struct Record {
   RecordTables tables;
   uint64_t serial; // changes when it is emptied, which ends whatever is still pending
   int pauses;
-  int blamed_line; // if not 0, calls count as made there: a derivative's belong to the call that it is the derivative of
+  int blamed_line; // if not 0, calls count as made there: a derivative's belong to the call that it is the derivative
+                   // of
   bool is_running;
   bool borrows; // some slot is the host's memory, and may be the same as another's
   bool is_due;  // it holds so much new memory that it should be settled

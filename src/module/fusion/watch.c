@@ -22,18 +22,30 @@ static void *memory_of(const Array *array) {
   return buffer && buffer->borrowed ? (void *)buffer->device : (void *)array_owner(array);
 }
 
+static void set_integer(lua_State *L, const char *key, int64_t value) {
+  lua_pushinteger(L, value);
+  lua_setfield(L, -2, key);
+}
+
 static void push_region(lua_State *L, const Array *array) {
   const Strided *view = &array_place(array)->view;
   const Array *owner = array_place(array_owner(array));
   uintptr_t origin = memory_of(array) == owner ? (uintptr_t)owner->view.data : 0;
   luaL_checkstack(L, 4, NULL);
-  lua_createtable(L, 0, 5);
+  lua_createtable(L, 0, 9);
   lua_pushlightuserdata(L, memory_of(array));
   lua_setfield(L, -2, "buffer");
   lua_pushstring(L, dtype_name(view->dtype));
   lua_setfield(L, -2, "dtype");
-  lua_pushinteger(L, (lua_Integer)((uintptr_t)view->data - origin) / dtype_bytes(view->dtype));
-  lua_setfield(L, -2, "offset");
+  int64_t offset = (int64_t)((uintptr_t)view->data - origin) / dtype_bytes(view->dtype), low = offset, high = offset;
+  for (int axis = 0; axis < view->rank; axis++)
+    *(view->strides[axis] < 0 ? &low : &high) += view->strides[axis] * (view->shape[axis] - 1);
+  set_integer(L, "offset", offset);
+  set_integer(L, "low", low);
+  set_integer(L, "high", high);
+  set_integer(L, "size", strided_size(view));
+  lua_pushboolean(L, strided_is_row_major(view));
+  lua_setfield(L, -2, "is_row_major");
   push_list(L, view->rank, view->shape);
   lua_setfield(L, -2, "shape");
   push_list(L, view->rank, view->strides);
@@ -107,8 +119,13 @@ static void add_backward(lua_State *L) {
 }
 
 void watch_open(lua_State *L) {
-  static const luaL_Reg functions[] = {{"watch", core_watch}, {"blame", core_blame},       {"memory", core_memory},   {"region", core_region},
-                                       {"is_whole", core_is_whole}, {"strided", core_strided}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"watch", core_watch},
+                                       {"blame", core_blame},
+                                       {"memory", core_memory},
+                                       {"region", core_region},
+                                       {"is_whole", core_is_whole},
+                                       {"strided", core_strided},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   add_backward(L);
 }
