@@ -35,7 +35,13 @@ function model.new(config)
   return parameters
 end
 
-local function gelu(x) return 0.5 * x * (1 + gpu.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x ^ 3))) end
+-- GPT-2's GELU is x * gate(x). With a derivative of its own, the backward pass needs only x.
+local SCALE, CUBIC = math.sqrt(8 / math.pi), 0.044715
+local function gate(x) return gpu.sigmoid(SCALE * (x + CUBIC * x ^ 3)) end
+local gelu = gpu.differentiable(function(x) return x * gate(x) end, function(gradient, _, x)
+  local open = gate(x)
+  return gradient * (open + x * open * (1 - open) * SCALE * (1 + 3 * CUBIC * x ^ 2))
+end)
 
 -- The mean loss of predicting each token of the rows from those before it.
 ---@param parameters table<string, gpu.Array>
@@ -50,7 +56,7 @@ function model.loss(parameters, rows, config, dtype)
     return x:layer_norm(get(name .. ".weight"), get(name .. ".bias"), config.layer_norm_epsilon):astype(dtype)
   end
   local function linear(name, x)
-    return (gpu.matmul(x, get(name .. ".weight"):astype(dtype)) + get(name .. ".bias")):astype(dtype)
+    return gpu.matmul(x, get(name .. ".weight"):astype(dtype)) + get(name .. ".bias"):astype(dtype)
   end
 
   local tokens = get "wte.weight"

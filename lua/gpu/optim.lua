@@ -60,11 +60,11 @@ end
 
 -- What brings the norm of all the gradients together down to `max_norm`, as an array.
 local function clipping_factor(gradients, max_norm)
-  local squares = {}
-  for k, g in ipairs(gradients) do
-    squares[k] = on((g * g):sum({ keep = true }):reshape(1), gradients[1].device)
+  local total = 0
+  for _, g in ipairs(gradients) do
+    total = total + on((g * g):sum({ keep = true }):reshape {}, gradients[1].device)
   end
-  return (max_norm / (gpu.cat(squares):sum({ keep = true }):sqrt() + 1e-6)):minimum(1):reshape {}
+  return gpu.minimum(max_norm / (gpu.sqrt(total) + 1e-6), 1)
 end
 
 ---@param self gpu.optim.Optimiser

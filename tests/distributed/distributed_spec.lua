@@ -78,12 +78,13 @@ describe("ranks on the CPU", function()
 end)
 
 describe("ranks on the stand-in's GPUs", function()
-  local function run(arguments, environment)
-    return support.on_standin("env -u GPUTILE_DEVICE " .. launch.command(2, arguments), environment)
+  local path = shell.scratch()
+  local function run(arguments, settings)
+    return support.on_standin("env -u GPUTILE_DEVICE " .. launch.command(2, arguments, settings), { TMPDIR = path() })
   end
 
   with_mpi("take one each, and get the right results", function()
-    local output, succeeded = run("tests/distributed/ranks.lua few", { STANDIN_DEVICES = 2 })
+    local output, succeeded = run("tests/distributed/ranks.lua few", "STANDIN_DEVICES=2")
     assert.is_true(succeeded, output)
     all_right(output, "cuda:0", "cuda:1")
   end)
@@ -99,8 +100,15 @@ describe("ranks on the stand-in's GPUs", function()
     assert.same({ "2.0\n2.0\n", true }, { output, succeeded })
   end)
 
+  with_mpi("all end, with a message, when one loses its GPU with a collective still queued", function()
+    local fails = "STANDIN_FAIL=cuStreamSynchronize:$((OMPI_COMM_WORLD_RANK ? 1 : 999)):700"
+    local output, succeeded = run(script "group:all_reduce(gpu.ones(1)) gpu.sync()", fails)
+    assert.matches("CUDA_ERROR_ILLEGAL_ADDRESS.*non%-zero", output)
+    assert.is_false(succeeded)
+  end)
+
   with_mpi("all end, with a message, when NCCL is missing", function()
-    local output, succeeded = run(script "group:all_reduce(gpu.ones(1))", { GPUTILE_NCCL = "/nowhere/libnccl.so.2" })
+    local output, succeeded = run(script "group:all_reduce(gpu.ones(1))", "GPUTILE_NCCL=/nowhere/libnccl.so.2")
     assert.matches("cannot load NCCL: /nowhere.*pip install nvidia%-nccl", output)
     assert.is_false(succeeded)
   end)

@@ -17,9 +17,10 @@ local MPIRUN = "timeout 300 mpirun --allow-run-as-root --oversubscribe --bind-to
 -- The shell's words for `count` ranks of the interpreter. NCCL lets ranks share a GPU if it takes them for machines.
 ---@param count integer
 ---@param arguments string
+---@param settings string? of the environment, which each rank's shell expands
 ---@return string
-function launch.command(count, arguments)
-  local rank = ("NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec %s %s"):format(shell.gputile, arguments)
+function launch.command(count, arguments, settings)
+  local rank = ("NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK %s exec %s %s"):format(settings or "", shell.gputile, arguments)
   local nccl = "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1"
   return ("%s %s -n %d sh -c %s"):format(nccl, MPIRUN, count, shell.quote(rank))
 end

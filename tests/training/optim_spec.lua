@@ -86,6 +86,17 @@ describe("gpu.optim", function()
     assert.same({ 0.5, 0.75 }, { w[1][1], b[1] })
   end)
 
+  it("clips the gradients of any number of parameters in one record", function()
+    local list = {}
+    for k = 1, 144 do
+      list[k] = gpu.ones(1)
+    end
+    local o = gpu.optim.sgd(list, { lr = 1, max_norm = 3 })
+    local launches = gpu.explain(o.step, o, list)
+    assert.not_matches("the data is needed", tostring(launches))
+    assert.near(0.75, list[144][1], 1e-6)
+  end)
+
   it("keeps the moments of a narrow parameter in f32", function()
     local w = gpu.ones(1, "f16")
     local o = gpu.optim.adamw(w, { lr = 0.5, weight_decay = 0 })
