@@ -21,6 +21,7 @@ local AREA, MOST_CHANNELS = 1024, 128 -- of a tile
 ---@param from integer the extent along which `own` lies
 ---@param to integer the other array's
 local function reached(reach, own, from, to, dtype)
+  reach = gpu.constant(reach, "a window")
   if reach.kind == "window" then
     return own * reach.stride - reach.padding, reach.size, function() return 1 end
   end
