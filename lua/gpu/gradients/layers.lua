@@ -136,6 +136,7 @@ layers.attention = {
   takes_out = true,
   forward = function(q, k, v, options, ...)
     if options ~= nil and type(options) ~= "table" then gpu.attention(q, k, v, options) end -- fails
+    ---@diagnostic disable-next-line: redundant-parameter -- which are for it to refuse
     local result, logsumexp = gpu.attention(q, k, v, with(options, "logsumexp", true), ...)
     if options and options.logsumexp then return { result, logsumexp } end
     return { result }, logsumexp
@@ -276,7 +277,7 @@ layers.resize = linear("resize", function(g, like, _, options)
   local shape, given = g.shape, g
   for axis, extent in ipairs(like.shape) do
     if extent ~= shape[axis] then
-      local reaches = { false, false, false, false, false, false, false }
+      local reaches = { false, false, false, false, false, false, false } ---@type (gpu.Reach|false)[]
       shape[axis], reaches[axis] = extent, { kind = options and options.mode or "linear" }
       g = spread(shape, g.dtype == "f64" and "f64" or "f32", g, reaches, nil, 1)
     end
