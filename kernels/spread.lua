@@ -27,7 +27,7 @@ local function reached(reach, own, from, to, dtype)
   end
   if reach.kind == "pool" then
     local padded, count = own + reach.padding, cdiv(reach.size, reach.stride)
-    local function covers(place) return (padded - place * reach.stride < reach.size):astype(dtype) end
+    local function covers(place) return gpu.astype(padded - place * reach.stride < reach.size, dtype) end
     return padded // reach.stride - count + 1, count, covers
   end
   -- As in resampling.lua, the centre of a result's place lies at `centre / (2 * to) - 1 / 2` in the source.

@@ -169,6 +169,10 @@ local ON_THE_CPU = {
     dtype = "f64", batch = 2, heads = 2, queries = 70, keys = 9, width = 3, bias = { 1, 2, 1, 9 },
     mask = { 2, 1, 1, 9 }, wanted = { bias = true, v = true },
   },
+  ["a bias that is NaN past the length"] = {
+    dtype = "f64", queries = 4, keys = 9, width = 3, bias = { 1, 1, 1, 9 }, lengths = { 6 }, causal = true,
+    edit = function(x) x.bias:slice(4, 7):fill(NAN) end,
+  },
   ["pages behind a window"] = { dtype = "f64", queries = 3, keys = 200, width = 3, page = 8, window = 20 },
   ["scores far below 0"] = {
     dtype = "f32", queries = 3, keys = 5, width = 3, wanted = { q = true },

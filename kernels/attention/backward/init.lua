@@ -134,13 +134,13 @@ return function(q, k, v, options, results, gradients, wanted)
   job.dv = new(make, wanted.v, v, dtype)
   if bias and wanted.bias then
     local repeats = bias.size < q.size // q.shape[4] * job.keys
-    job.dbias = as_scores(new(gpu.zeros, wanted.bias, bias, repeats and sums or bias.dtype))
+    job.dbias = as_scores(assert(new(gpu.zeros, wanted.bias, bias, repeats and sums or bias.dtype)))
     job.dbias.adds = repeats
   end
   -- Each tile of keys reads all of the gradient, which repays a copy that can be read in vectors.
   local fits = gradient.dtype == q.dtype and gradient.strides[4] == 1
-  local copy <close> = not fits and gpu.empty(gradient.shape, { dtype = q.dtype, device = q.device }):copy(gradient)
-  job.gradient = copy or gradient
+  job.gradient = fits and gradient or gpu.empty(gradient.shape, { dtype = q.dtype, device = q.device }):copy(gradient)
   launch(job, results[1], results[2], gradients[2])
+  if not fits then job.gradient:free() end
   return table.unpack(made)
 end

@@ -172,7 +172,7 @@ kernels.share = gpu.kernel(function(job)
   local count, Q = keys_in_use(job, b), job.q[b][h]:load({ i, 1 }, { TM, job.D }, { pad = 0 })
   for j = 1, is_large:any() and cdiv(count, job.TN) or 0 do
     local K = load_keys(job, b, head_of_keys(job, h), j, count)
-    total = total + weights_of(job, K, Q, count, b, h, i, j):sum(1, { keep = false })
+    total = total + gpu.sum(weights_of(job, K, Q, count, b, h, i, j), 1, { keep = false })
   end
   job.shares[b][h]:store(i, gpu.where(is_large & (total > 0), 1 / total, 1))
 end, { name = "attention_shares", fast_math = true })
@@ -196,7 +196,7 @@ local function tile_of_keys(job, b, h, j, part)
     local G = job.gradient[b][h]:load({ i, 1 }, { TM, DV }, { pad = 0 })
     local p = weights_of(job, K, Q, count, b, h, i, j)
     if job.shares then p = p * job.shares[b][h]:load(i, TM) end
-    dv = gpu.mma(p:astype(dtype), G, dv)
+    dv = gpu.mma(gpu.astype(p, dtype), G, dv)
     local dp = gpu.matmul(V, G:transpose())
     local ds = p * ((job.dbias and dp or dp * job.scale) - job.deltas[b][h]:load(i, TM))
     if job.dbias then store_scores(job.dbias, ds, b, h, i, j) end
