@@ -70,3 +70,23 @@ describe("examples/simulation/main.lua", function()
     end
   end)
 end)
+
+describe("examples/simulation/fit.lua", function()
+  local path = shell.scratch()
+  local command = shell.gputile .. " --device cpu examples/simulation/"
+
+  it("recovers the rates from a picture", function()
+    shell.output(("%smain.lua reaction %s 40 30"):format(command, path "out.png"))
+    local output = shell.output(("%sfit.lua %s 30"):format(command, path "out.png"))
+    local found = { output:match " 200  error %S+  feed (%S+)  kill (%S+)  spreads (%S+) (%S+)\n" }
+    for k, rate in ipairs { 0.037, 0.06, 0.2, 0.1 } do
+      assert.near(rate, tonumber(found[k]), 0.03 * rate)
+    end
+  end)
+
+  it("refuses wrong arguments", function()
+    local _, message, status = shell.run(command .. "fit.lua out.png")
+    assert.matches("^usage", message)
+    assert.equal(2, status)
+  end)
+end)

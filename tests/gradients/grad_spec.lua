@@ -148,7 +148,7 @@ describe("gpu.grad", function()
       gpu.matmul(rows, w, { out = product })
       gpu.exp(product, { out = product })
       product:var { out = total }
-      return rows, total
+      return rows, total, gpu.empty(2, "f64"):fill(x:sum())
     end, A { 2 }, A { 2, 2 })
   end)
 
@@ -164,6 +164,10 @@ describe("gpu.grad", function()
       cube:launch(1, gpu.zeros(3), data)
       return y:sum()
     end, 3, "the derivative of mul")
+    refuses(function(x)
+      local y = x:unsqueeze(1) * 2
+      return gpu.matmul(y, x:broadcast { 3, 3 }, { out = y }):sum()
+    end, 2, "the derivative of matmul")
     refuses(function(x) x[1] = 0 end, 0, "a parameter cannot be written")
     refuses(function(x) cube:launch(1, gpu.ones(3), x + 1) end, 0, "written by a kernel")
     local g = gradient_of(function(x)
@@ -236,6 +240,21 @@ describe("gpu.grad", function()
     assert.same({ "bf16", 300 }, { g.dtype, g:item() })
   end)
 
+  it("goes through gpu.linalg's norms and products, and the first call of a tuned function", function()
+    local linalg = gpu.linalg
+    differences.check(function(a, v)
+      local norms = { linalg.vector_norm(a), linalg.vector_norm(a, 2, { ord = 3 }), linalg.matrix_norm(a) }
+      return norms, linalg.trace(a), linalg.outer(v, v), linalg.cross(a[1], v), linalg.matrix_power(a, 3)
+    end, A { 3, 3 }, A({ 3 }, 0, 1, 1))
+    assert.same({ 0, 0 }, gradient_of(linalg.vector_norm, gpu.zeros(2)):totable())
+    local square = gpu.autotune({ 1, 2 }, function(_, x) return x * x end)
+    local cubed = gpu.differentiable(
+      gpu.autotune({ 1, 2 }, function(_, x) return cubes(x) end),
+      function(g, _, x) return 3 * x * x * g end
+    )
+    assert.same({ 16 }, gradient_of(function(x) return square(x) + cubed(x) end, gpu.array { 2 }):totable())
+  end)
+
   it("survives reads and settling in the middle, and an error", function()
     assert.has_error(function()
       gpu.grad(function(x) error(x:exp():sum():item()) end)(gpu.ones(2))
@@ -282,6 +301,9 @@ describe("gpu.differentiable", function()
     refuses(function(x)
       return (gpu.differentiable(function(y) return y * x end, print)(x + 1))
     end, 1, "captures an array that is being differentiated")
+    local scratch = gpu.zeros(3)
+    local thrifty = gpu.differentiable(cubes, function(g) return scratch:copy(g) end)
+    refuses(function(x) return (thrifty(x) + thrifty(x * 2)):sum() end, -1, "spoils a gradient")
     refuses(function(x)
       local y = x + 1
       local z = cubed(y)

@@ -16,7 +16,17 @@ local function flat() return false end
 
 indexing.clone = { same, is_exact = true }
 indexing.to = { function(g, _, x) return g:to(x.device) end }
-indexing.fill = { flat, writes = true }
+-- The value may be what would have been a Lua number.
+indexing.fill = {
+  composed = function(a, value, ...)
+    if core.is_array(value) and value.ndim > 0 then
+      common.fail "fill takes a number, or an array of rank 0: to write an array, use a:copy(source)"
+    elseif type(value) == "table" or type(value) == "string" then
+      a:detach():fill(value) -- which fails
+    end
+    return a:copy(value, ...)
+  end,
+}
 indexing.copy = {
   flat,
   function(g, _, _, source) return g.device == source.device and g or g:to(source.device) end,
@@ -100,6 +110,7 @@ indexing.take = {
         before = before * shape[k]
       end
     end
+    if g.size == 0 then return false end
     local after, along = x.size // (before * length), library.flat(as_array(indices, g))
     local values = library.reshaped(g, { before, #along, after })
     return indexing.added_along({ before, length, after }, along:reshape { 1, #along, 1 }, 2, values):reshape(shape)

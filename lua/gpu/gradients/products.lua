@@ -15,11 +15,12 @@ local function product_like(like, left, right, options)
   return gpu.matmul(left, right, options)
 end
 
-local function as_rows(a) return library.reshaped(a, { -1, a.shape[a.ndim] }) end
+local function as_rows(a) return library.reshaped(a, { a.size // a.shape[a.ndim], a.shape[a.ndim] }) end
 
 -- The backward products run in the dtype of the forward one, whatever that of an `out`.
 local function backward(call, a, b, options)
   if not core.is_array(a) then return end -- a sparse matrix
+  if a.size == 0 or b.size == 0 then return false, false end
   local dtype, g = gpu.result_type(a, b), call.gradients[1]
   local is_usable = operands.is_float(dtype) and core.element_bytes[dtype] > 1
   dtype, options = is_usable and dtype or "bf16", options and options.tf32 and { tf32 = true } or nil

@@ -67,7 +67,8 @@ local stack = {}
 tapes.stack = stack
 
 -- These last as long as the outermost gpu.grad. The clock counts entries.
-local depth, clock, writes, held, freed = 0, 0, {}, {}, {}
+-- `given` has the gradients that the script's own derivatives have returned, by their memory.
+local depth, clock, writes, held, freed, given = 0, 0, {}, {}, {}, {}
 
 -- While a derivative is being worked out: its entry, and the writes since then to the memory of its arrays.
 local spoiled, in_hand
@@ -101,7 +102,7 @@ function tapes.begin()
       stack[count + 1], depth, spoiled, in_hand = nil, depth - 1, outer_spoiled, outer_in_hand
       if depth > 0 then return end
       local arrays = freed
-      clock, writes, held, freed = 0, {}, {}, {}
+      clock, writes, held, freed, given = 0, {}, {}, {}, {}
       for _, array in ipairs(arrays) do
         array:free()
       end
@@ -188,6 +189,11 @@ end
 -- Before any write.
 ---@param region gradients.Region
 function tapes.note_write(region)
+  for _, gradient in ipairs(given[region.buffer] or {}) do
+    if overlap(gradient, region) then
+      common.fail "this write spoils a gradient that `backward` has returned before: make a new array each time"
+    end
+  end
   for _, tape in ipairs(stack) do
     local memory = tape.memories[region.buffer]
     if memory and memory.parameters and find_overlap(memory.parameters, region) then
@@ -316,6 +322,11 @@ local function hand_on(tape, entry, argument, gradient, place, level)
     common.fail_at(entry.line, "%s has no derivative with respect to %s: %s", entry.name, place, advice)
   elseif region then
     if spoiled then tapes.check_read(region_of(gradient)) end
+    if entry.rule.is_scripts then
+      local own = region_of(gradient)
+      given[own.buffer], held[own.buffer], own.array = given[own.buffer] or {}, true, gradient
+      table.insert(given[own.buffer], own)
+    end
     local memory = tape.memories[region.buffer]
     cotangents.add(memory.shares, region, gradient, memory.parameters ~= nil)
   elseif type(argument) == "table" and level <= DEEPEST_TABLE then
@@ -340,16 +351,16 @@ end
 local function derive(entry, again)
   local rule, arguments = entry.rule, entry.arguments
   if rule.backward then return { rule.backward(entry, table.unpack(arguments, 1, arguments.n)) } end
-  local given, gradients = { entry.results[1], table.unpack(arguments, 1, arguments.n) }, {}
+  local values, gradients = { entry.results[1], table.unpack(arguments, 1, arguments.n) }, {}
   -- A formula of several steps would round at each. A conversion that nothing uses costs nothing, but counts as a read.
   if rule.is_elementwise and not (rule.is_exact or spoiled) then
     for k = 1, arguments.n + 1 do
-      given[k] = widened(again(given[k]))
+      values[k] = widened(again(values[k]))
     end
   end
   for k = 1, #rule do
     if entry.wants[arguments[k]] then
-      gradients[k] = rule[k](entry.gradients[1], table.unpack(given, 1, arguments.n + 1))
+      gradients[k] = rule[k](entry.gradients[1], table.unpack(values, 1, arguments.n + 1))
     end
   end
   return gradients

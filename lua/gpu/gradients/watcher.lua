@@ -135,7 +135,7 @@ end
 
 ---@param name string
 local function refuse(name)
-  if name == "backward" then common.fail("%s", "this needs the derivative of a backward kernel, which has none") end
+  if name == "backward" then common.fail "this needs the derivative of a backward kernel, which has none" end
   common.fail("%s has no derivative: %s, or give it one with gpu.differentiable", outermost or name, DETACH)
 end
 
@@ -165,6 +165,15 @@ local function run_with_out(name, f, arguments)
     end
   end
   return table.unpack(results, 1, results.n)
+end
+
+-- Whether `out`, which is among the arrays, is the only one in its memory.
+local function is_apart(out, arrays)
+  local count = 0
+  for _, array in ipairs(arrays) do
+    count = count + (core.memory(array) == core.memory(out) and 1 or 0)
+  end
+  return count == 1
 end
 
 local function note_writes(...)
@@ -201,7 +210,8 @@ function watcher.call(name, f, composed_in, ...)
 
   local rule = watcher.rule(name)
   local composed = rule and (count > 1 or not (rule.backward or rule[1])) and rule.composed
-  if out and (is_array(out) or type(out) == "table") and not (rule and rule.takes_out and not composed) then
+  local takes_out = is_array(out) and rule and rule.takes_out and not composed and is_apart(out, arrays)
+  if (is_array(out) or type(out) == "table") and not takes_out then
     return true, run_with_out(name, f, arguments)
   elseif composed_in and (not rule or composed == true) then
     return true, run_composed(name, require(composed_in)[name], ...)

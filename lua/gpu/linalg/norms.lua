@@ -1,4 +1,5 @@
 -- Norms of vectors and matrices. None overflows or vanishes unless its result does.
+local common = require "gpu.library.common"
 local core = require "gpu.core"
 local gpu = require "gpu"
 local matrices = require "gpu.linalg.matrices"
@@ -14,6 +15,12 @@ local SCALE, TOO_SMALL = 2.0 ^ 600, 2.0 ^ -800
 ---@return gpu.Array
 local function euclidean(x, axes)
   local function squares(y) return (y * y):sum(axes) end
+  -- The sums that are out of range would make a derivative NaN, and so would the root of 0.
+  if common.is_tracked(x) and x.size > 0 then
+    local greatest = x:detach():abs():max(axes):astype "f64"
+    local scale = gpu.where(greatest:gt(0) & greatest:isfinite(), greatest, 1)
+    return gpu.where(greatest:eq(0), 0, gpu.where(greatest:eq(0), 1, squares(x / scale)):sqrt() * scale)
+  end
   if x.dtype ~= "f64" then return squares(x:astype "f64"):sqrt() end
   local plain, large, small = squares(x), squares(x * (1 / SCALE)), squares(x * SCALE)
   local norm = gpu.where(plain:lt(TOO_SMALL), small:sqrt() * (1 / SCALE), plain:sqrt())

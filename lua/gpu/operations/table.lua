@@ -2,8 +2,8 @@
 -- a kernel may make. The build lists the names for src/module/module.c, so this file is parsed only on first use, and
 -- may call nothing of `gpu` while it loads.
 --
--- Whatever else a part of gputile must know about each operation, such as a rule for its result's shape or its
--- derivative, is one more field of the row, and may be a function that calls other operations as `formula` does.
+-- Whatever else a part of gputile must know about each operation, such as its derivative, is one more field of the
+-- row, and may be a function that calls other operations as `formula` does.
 local gpu = require "gpu"
 
 -- A field that names a module means that module's function of the row's name, or the module if it is a function.

@@ -61,7 +61,7 @@ local function try_for_real(call, key, place, recall)
   error(type(trace) == "string" and trace .. " (with the remembered config; the next call tunes again)" or trace, 0)
 end
 
--- Likewise inside a capture, where the call that counts cannot be taken back, so another goes before it.
+-- Likewise inside a capture or gpu.grad, where the call that counts cannot be taken back, so another goes before it.
 ---@param call gpu.TunedCall
 ---@param place integer
 ---@param recall fun(code: integer): integer?
@@ -84,10 +84,12 @@ local function choose_and_run(call, case, chosen)
   local configs, key = call.given.configs, cases.key(call, case)
   local remembered, recall = cases.load(key)
   local results, best
-  local capturing = core.capturing()
+  -- gpu.grad sees only the call that counts.
+  local capturing, is_watched = core.capturing(), core.watch(false)
+  local _ <close> = setmetatable({}, { __close = function() core.watch(is_watched) end })
   if not capturing then gpu.sync() end -- an earlier kernel's failure is no config's
   if remembered and configs[remembered] ~= nil then
-    if capturing then
+    if capturing or is_watched then
       best = try_in_rehearsal(call, remembered, recall)
     else
       results, best = try_for_real(call, key, remembered, recall)
@@ -100,6 +102,7 @@ local function choose_and_run(call, case, chosen)
   end
   chosen[case] = configs[best]
   if results then return table.unpack(results, 1, results.n) end
+  core.watch(is_watched)
   return run(call, best --[[@as integer]])
 end
 
