@@ -75,7 +75,7 @@ local function main(text_file, out, ...)
       list[row] = start_of(((step - 1) * group.size + group.rank - 1) * batch + row, #windows)
     end
     starts:copy(list)
-    lr[1] = (options.lr or 0.4 / config.n_embd) * schedule(step / options.steps)
+    lr[1] = (options.lr or (0.4 / config.n_embd)) * schedule(step / options.steps)
     graph:launch()
     losses[step] = loss[1]
     if losses[step] ~= losses[step] then error(("the loss of step %d is NaN: try a lower --lr"):format(step), 0) end

@@ -8,7 +8,7 @@ local model = {}
 ---@param config table as in config.json
 ---@return table<string, gpu.Array>
 function model.new(config)
-  local parameters, width, inner = {}, config.n_embd, config.n_inner or 4 * config.n_embd
+  local parameters, width, inner = {}, config.n_embd, config.n_inner or (4 * config.n_embd)
   local function norm(name)
     parameters[name .. ".weight"], parameters[name .. ".bias"] = gpu.ones(width), gpu.zeros(width)
   end

@@ -179,7 +179,7 @@ function optim.adamw(parameters, options)
   local b1, b2 = check_number("adamw", "a beta", betas[1], 1), check_number("adamw", "a beta", betas[2], 1)
   return new("adamw", parameters, options, options.weight_decay or 0.01, { "mean", "square" }, function(lr, count)
     -- 1 - beta ^ count, without the cancellation that would cost f32 half of its digits.
-    local rate, root = lr / -gpu.expm1(count * math.log(b1)), (-gpu.expm1(count * math.log(b2))):sqrt()
+    local rate, root = lr / -gpu.expm1(count * math.log(b1)), gpu.sqrt(-gpu.expm1(count * math.log(b2)))
     return function(parameter, g)
       local x, mean, square = as(parameter.array, parameter.dtype), table.unpack(parameter.moments)
       mean:copy(b1 * mean + (1 - b1) * g)

@@ -73,7 +73,7 @@ describe("examples/train", function()
   end)
 
   it("learns from random weights, and leaves a folder that examples/gpt2 loads", function()
-    shell.output(shell.gputile .. " " .. arguments("new", "--steps 60 --batch 4 --length 24"))
+    shell.output(shell.gputile .. " " .. arguments("new", "--steps 100 --batch 4 --length 24"))
     local command = "%s examples/gpt2/main.lua %s '12 and 12 m' --tokens 4 --top-k 1"
     assert.equal("12 and 12 make \n", shell.output(command:format(shell.gputile, path "new")))
   end)

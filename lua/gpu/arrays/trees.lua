@@ -14,6 +14,7 @@ local trees = {}
 ---@param name string
 ---@param format string
 ---@param ... any
+---@return any # nothing, since it raises
 function trees.fail(name, format, ...) error(("%s%s: %s"):format(core.user_line(), name, format:format(...)), 0) end
 
 local function precedes(a, b)

@@ -7,14 +7,14 @@ local trees = require "gpu.arrays.trees"
 
 local fail, show_shape = trees.fail, operands.show_shape
 
----@class gpu.Group
+---@class gpu.distributed.Group
 ---@field rank integer of this process, from 1
 ---@field size integer the count of processes
 ---@field local_rank integer among those on this machine
 local Group = { __name = "gpu.group" }
 Group.__index = Group
 
-local group ---@type gpu.Group
+local group ---@type gpu.distributed.Group
 local turn ---@type gpu.Array see core.collective
 
 -- What is reduced in place of a dtype. Open MPI's sums of narrow integers saturate, and it has no narrow floats.
@@ -232,7 +232,7 @@ function Group:barrier()
 end
 
 -- Every call gives the same group.
----@return gpu.Group
+---@return gpu.distributed.Group
 local function join()
   if not group then
     local rank, size, local_rank = core.join()
