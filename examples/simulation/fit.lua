@@ -47,9 +47,8 @@ local evaluate = gpu.grad(function()
 end)
 
 -- A round is thousands of operations, so it is captured once, and then costs one call.
-local optimiser =
-  gpu.optim.adamw(parameters, { lr = gpu.zeros {}, betas = { 0.9, 0.9 }, eps = 1e-12, weight_decay = 0 })
-local report = gpu.zeros(5)
+local lr, report = gpu.zeros {}, gpu.zeros(5)
+local optimiser = gpu.optim.adamw(parameters, { lr = lr, betas = { 0.9, 0.9 }, eps = 1e-12, weight_decay = 0 })
 local round = gpu.capture(gpu.fuse(function()
   local loss, gradients, rates = evaluate(parameters)
   report:copy(gpu.stack { loss, rates.feed, rates.kill, rates.u_spread, rates.v_spread })
@@ -57,7 +56,7 @@ local round = gpu.capture(gpu.fuse(function()
 end))
 
 for count = 1, rounds do
-  optimiser.lr:fill(0.1 * (1 - count / rounds) + 0.002)
+  lr:fill(0.1 * (1 - count / rounds) + 0.002)
   round:launch()
   if count % 20 == 0 or count == 1 or count == rounds then
     print(("%4d  error %.2e  feed %.4f  kill %.4f  spreads %.4f %.4f"):format(count, table.unpack(report:totable())))

@@ -154,7 +154,7 @@ static int collect_array(lua_State *L) {
 // A record holds what it uses, but the host may reuse the memory that it lent as soon as this returns.
 int array_free(lua_State *L) {
   const Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
-  if (array) RETURN_IF_TAKEN(L, module_even_closed(L), "free", NULL);
+  if (array) RETURN_IF_TAKEN(L, *array->buffer ? module_of_array(array) : module_even_closed(L), "free", NULL);
   if (array && array->owned && array->owned->borrowed) record_settle(L, module_of_device(array->owned->device));
   return collect_array(L);
 }

@@ -255,6 +255,32 @@ describe("gpu.grad", function()
     assert.same({ 16 }, gradient_of(function(x) return square(x) + cubed(x) end, gpu.array { 2 }):totable())
   end)
 
+  it("leaves no memory behind, and in a graph its arrays share memory", function()
+    local w = gpu.ones { 64, 64 }
+    local evaluate = gpu.grad(function(p)
+      local y = p
+      for _ = 1, 8 do
+        y = gpu.matmul(y, p):tanh()
+      end
+      return y:sum()
+    end)
+    local step = gpu.fuse(function() w:copy(w - 0.1 * select(2, evaluate(w))) end)
+    local function used()
+      collectgarbage()
+      return gpu.memory().used
+    end
+    local before = used()
+    for _ = 1, 3 do
+      step()
+    end
+    assert.equal(before, used())
+    local graph <close> = gpu.capture(step)
+    local captured = used()
+    graph:launch()
+    assert.equal(captured, used())
+    assert.is_true(captured - before < 20 * 4 * w.size) -- the products alone have 24 results
+  end)
+
   it("survives reads and settling in the middle, and an error", function()
     assert.has_error(function()
       gpu.grad(function(x) error(x:exp():sum():item()) end)(gpu.ones(2))

@@ -127,11 +127,11 @@ end
 ---@param pieces gradients.Piece[]
 ---@return gradients.Piece[][]
 local function lanes_of(pieces)
-  local lanes = {}
+  local lanes, places = {}, {}
   for k, piece in ipairs(pieces) do
-    pieces[piece] = k
+    places[piece] = k
   end
-  table.sort(pieces, function(a, b) return a.offset < b.offset or a.offset == b.offset and pieces[a] < pieces[b] end)
+  table.sort(pieces, function(a, b) return a.offset < b.offset or a.offset == b.offset and places[a] < places[b] end)
   for _, piece in ipairs(pieces) do
     local chosen
     for _, lane in ipairs(lanes) do

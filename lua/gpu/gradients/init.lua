@@ -157,7 +157,7 @@ local function with_own_memory(arguments, ...)
     end
     local is_shared = taken[core.memory(result)] or not core.is_whole(result)
     for _, tape in ipairs(tapes.stack) do
-      is_shared = is_shared or tape.memories[core.memory(result)]
+      is_shared = is_shared or tape.memories[core.memory(result)] ~= nil
     end
     results[k], taken[core.memory(result)] = is_shared and result:clone() or result, true
   end

@@ -56,6 +56,7 @@ local function map(f, ...)
     tape, wants = tapes.stack[k], tapes.tracked(tapes.stack[k], tapes.list_arrays({}, arguments))
     if wants then break end
   end
+  assert(wants)
   local dtypes, captured, writes = operands.dtypes(f, true, table.unpack(arguments, 1, arguments.n))
   if writes then common.fail "map: a function that writes to an array has no derivative: return the values instead" end
   local places, outputs, allowed, given = {}, {}, {}, table.move(arguments, 1, arguments.n, 1, {})

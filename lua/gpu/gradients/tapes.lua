@@ -235,6 +235,8 @@ end
 
 -- ---- Entries
 
+local NONE = {}
+
 -- The script may change its tables after the call.
 local function snapshot(value, level)
   if type(value) ~= "table" or level > DEEPEST_TABLE or getmetatable(value) then return value end
@@ -255,7 +257,7 @@ end
 ---@param operation function? which would make the call again
 function tapes.add_entry(name, rule, wanted, arguments, results, saved, operation)
   local line, arrays = core.user_line(), tapes.list_arrays(tapes.list_arrays({}, arguments), results)
-  local extras = saved and tapes.list_arrays({}, saved) or {}
+  local extras = saved and tapes.list_arrays({}, saved) or NONE
   arguments, clock = snapshot(arguments, 0), clock + 1
   for _, array in ipairs(table.move(extras, 1, #extras, #arrays + 1, arrays)) do
     held[memory_of(array)] = true
@@ -287,7 +289,8 @@ function tapes.add_entry(name, rule, wanted, arguments, results, saved, operatio
       arrays = arrays,
       outputs = outputs,
       results = results,
-      saved = saved,
+      saved = saved or NONE,
+      gradients = NONE,
       wants = wants,
     }
   end
