@@ -412,6 +412,20 @@ support.each_device("gradients", function()
     assert.same({ { 4.5, 18 }, { 28, -28 }, { 0, 0 } }, g.rows:totable())
   end)
 
+  it("pass through a loop of gpu.map, and back from the CPU", function()
+    local function root(a)
+      local r = a
+      while math.abs(r * r - a) > 1e-5 * a do
+        r = (r + a / r) / 2
+      end
+      return r
+    end
+    local x = gpu.array { 4, 25, 100 }
+    local g = gradient_of(function(p) return gpu.map(root, p):to("cpu"):sum() end, x)
+    assert.equal(x.device, g.device)
+    near({ 0.25, 0.1, 0.05 }, g, 1e-4)
+  end)
+
   it("can be captured with their update, and each launch takes a step", function()
     local w, loss = gpu.array { 1, 2 }, gpu.zeros {}
     local evaluate = gpu.grad(function(p) return (p:take { 1, 2, 2 } ^ 2):sum() end)
