@@ -78,7 +78,7 @@ local function step(self, tree)
     if gradient.device ~= device then fail("step", "%s is on %s, and must be on %s", what, gradient.device, device) end
     gradients[k] = as(gradient, parameter.dtype)
   end
-  local factor = self.max_norm and clipping_factor(gradients, self.max_norm)
+  local factor = self.max_norm and clipping_factor(gradients, check_number("step", "max_norm", self.max_norm))
   for k, parameter in ipairs(self.parameters) do
     local device, dtype = parameter.array.device, parameter.dtype
     local count = self.counts[device]
@@ -87,6 +87,18 @@ local function step(self, tree)
       or self.rule(core.is_array(lr) and as(on(lr, device), dtype):reshape {} or lr, count:astype(dtype))
     updates[count][dtype](parameter, factor and gradients[k] * as(on(factor, device), dtype) or gradients[k])
   end
+end
+
+-- Setting another option would have no effect.
+function Optimiser:__newindex(key, value)
+  if key ~= "lr" and key ~= "max_norm" then
+    fail(
+      "gpu.optim",
+      "only lr and max_norm may be set on an optimiser, not %s: give options when making it",
+      core.show(key)
+    )
+  end
+  rawset(self, key, value)
 end
 
 function Optimiser:step(gradients)
