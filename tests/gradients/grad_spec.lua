@@ -196,6 +196,14 @@ describe("gpu.grad", function()
     assert.equal(2, parameter:sum())
   end)
 
+  it("gives an operation's own error for a number that depends on the parameters where it takes only Lua's", function()
+    local image = gpu.ones { 2, 2 }
+    refuses(function(x) gpu.conv2d(image, { { x[1] } }) end, 0, "gpu.array")
+    refuses(function(x) gpu.conv2d(image, image, { pad = x[1] }) end, 0, "pad")
+    refuses(function(x) image:sample(1, 1, { pad = x[1] }) end, 0, "pad")
+    refuses(function(x) image:fill { x[1] } end, 0, "table")
+  end)
+
   it("refuses wrong parameters and values", function()
     local function total(p) return p:sum() end
     assert.error_matches(function() gpu.grad(total) { a = { 0.5 } } end, "parameters.a%[1%] is 0.5")
@@ -317,6 +325,54 @@ describe("gpu.differentiable", function()
       { a = gpu.ones(1), b = gpu.ones(1) }
     )
     assert.same({ 9, 0 }, { g.a:item(), g.b:item() })
+  end)
+
+  describe("with an array that forward computes and does not return", function()
+    local saved
+    local function by_saved(g) return g * saved end
+    local forwards = {
+      function(x) saved = x:exp() end,
+      function(x) saved = gpu.map(math.exp, x):slice(1, 1) end,
+      function(x) saved = gpu.zeros(3):copy(x) end,
+      function(x) saved = cubes(x) end,
+      function(x)
+        saved = gpu.ones(3) * 2
+        cube:launch(1, x, saved)
+      end,
+      function(x)
+        saved = gpu.zeros(3)
+        saved:atomic_add(gpu.arange(3), x)
+      end,
+    }
+
+    it("refuses to have it read by the function, or by a second derivative", function()
+      local sum = gpu.differentiable(function(a, b) return a + b end, function(g) return g, g end)
+      for _, forward in ipairs(forwards) do
+        local f = gpu.differentiable(function(x) return forward(x) or x + 1 end, by_saved)
+        refuses(function(x) return f(x):sum() + saved:sum() end, 0, "only its results have derivatives")
+        refuses(function(x) return f(x), cube:launch(1, saved, gpu.empty(3)) end, 0, "only its results")
+        refuses(function(x) return sum(f(x), saved):sum() end, 0, "only its results")
+        assert.error_matches(function()
+          gpu.grad(function(x)
+            return gradient_of(function(y) return f(y):sum() end, x):sum()
+          end)(gpu.ones(3))
+        end, "only its results have derivatives")
+      end
+    end)
+
+    it("allows backward, detach, scratch memory and constants", function()
+      local scratch, factor = gpu.zeros(1), nil
+      local exp = gpu.differentiable(function(x)
+        factor, saved = factor or gpu.ones(1) + x:ones_like(), scratch:copy(x):exp()
+        return saved + 0
+      end, by_saved)
+      local g = gradient_of(function(x)
+        exp(x)
+        local y = exp(x) * factor + saved:detach() + saved:zeros_like()
+        return y + scratch:fill(3) * x
+      end, gpu.ones(1))
+      near({ 2 * math.exp(1) + 3 }, g)
+    end)
   end)
 
   it("refuses a missing or misshapen gradient, a captured parameter, and a spoiled argument", function()

@@ -6,6 +6,8 @@ local regions = require "gpu.fusion.regions"
 local common = {}
 local bytes = core.element_bytes
 
+common.DEEPEST_TABLE = 4 -- among the arguments of a call
+
 -- Where an array's elements lie. `buffer` is what core.memory gives.
 ---@class gradients.Region: fusion.Region
 ---@field dtype string
@@ -13,6 +15,7 @@ local bytes = core.element_bytes
 ---@field low integer the least offset of an element
 ---@field high integer
 ---@field is_row_major boolean
+---@field serial integer? of the buffer, if there is one yet
 
 -- Whether two regions of one memory may share a byte.
 ---@param a gradients.Region
@@ -52,6 +55,21 @@ function common.summed_to(g, shape)
     g = g:squeeze(1)
   end
   return regions.same_list(g.shape, shape) and g or g:broadcast(shape)
+end
+
+-- The value with each array in it detached. A rule that does without its operation still calls it on these, for its
+-- errors; a tracked array that was left among the options would bring that call back to the rule.
+---@param value any
+---@param level integer?
+---@return any
+function common.constant(value, level)
+  if core.is_array(value) then return value:detach() end
+  if type(value) ~= "table" or (level or 0) > common.DEEPEST_TABLE then return value end
+  local copy = {}
+  for key, item in next, value do
+    copy[key] = common.constant(item, (level or 0) + 1)
+  end
+  return copy
 end
 
 -- Zeros that take no memory until the record needs them, unlike those of gpu.zeros. They are read-only.

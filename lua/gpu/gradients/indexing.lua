@@ -22,7 +22,7 @@ indexing.fill = {
     if core.is_array(value) and value.ndim > 0 then
       common.fail "fill takes a number, or an array of rank 0: to write an array, use a:copy(source)"
     elseif type(value) == "table" or type(value) == "string" then
-      a:detach():fill(value) -- which fails
+      a:detach():fill(common.constant(value)) -- which fails
     end
     return a:copy(value, ...)
   end,
@@ -157,7 +157,7 @@ indexing.gather = {
 indexing.sample = {
   composed = function(image, y, x, options)
     -- The call itself makes the checks. Nothing uses its result, so it never runs.
-    local dtype = image:detach():sample(gpu.detach(y), gpu.detach(x), options).dtype
+    local dtype = image:detach():sample(table.unpack(common.constant { y, x, options }, 1, 3)).dtype
     local padding, top, left = { pad = options and options.pad or 0 }, gpu.floor(y), gpu.floor(x)
     if not core.kind(y, x) then top = gpu.full({}, top, { dtype = dtype, device = image.device }) end
     local row, column = gpu.astype(top, "i64"), gpu.astype(left, "i64")

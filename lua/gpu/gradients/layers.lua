@@ -14,7 +14,7 @@ local shifted_exponentials = require("gpu.library.statistics").shifted_exponenti
 local watcher = require "gpu.gradients.watcher"
 
 local layers = {}
-local floats = library.floats
+local constant, floats = common.constant, library.floats
 
 ---@param options table?
 ---@param key string
@@ -27,9 +27,6 @@ local function with(options, key, value)
   copy[key] = value
   return copy
 end
-
--- A rule that does without the operation still calls it on these, for its errors. The unused result costs no launch.
-local function constant(x) return core.is_array(x) and x:detach() or x end
 
 -- ---- Rows
 
@@ -107,7 +104,7 @@ local attention_backward = recorded.define(function(...) return require "gpu.ker
 ---@param options gpu.Attending?
 local function plain_attention(q, k, v, options)
   local bias = options and options.bias
-  gpu.attention(constant(q), constant(k), constant(v), with(options, "bias", constant(bias)))
+  gpu.attention(constant(q), constant(k), constant(v), constant(with(options, "bias", bias)))
   options = options or {}
   local batch, heads, queries, width = table.unpack(q.shape)
   local keys = k.shape[3] * (options.pages and options.pages.shape[2] or 1)
@@ -184,7 +181,7 @@ layers.conv = {
 
 layers.conv2d = {
   composed = function(image, weights, options)
-    local result = gpu.conv2d(constant(image), constant(weights), options)
+    local result = gpu.conv2d(constant(image), constant(weights), constant(options))
     if result.size == 0 then return result end
     image = library.as(image, result.dtype == "f64" and "f64" or "f32")
     weights = core.is_array(weights) and library.as(weights, image.dtype)
@@ -254,7 +251,7 @@ end
 local function pooling(name, rule)
   layers[name] = {
     composed = function(x, size, options)
-      gpu[name](constant(x), size, options)
+      gpu[name](constant(x), constant(size), constant(options))
       if select(3, windows_of("pool", x, size, options)) then
         return require("gpu.library.layers")[name](x, size, options)
       end

@@ -1,5 +1,6 @@
 -- What gpu.grad notes while its function runs, and the backward pass over that. Calls of gpu.grad nest, so there is a
 -- stack of tapes. An array is *tracked* by a tape if its memory depends on that tape's parameters.
+local byproducts = require "gpu.gradients.byproducts"
 local common = require "gpu.gradients.common"
 local core = require "gpu.core"
 local cotangents = require "gpu.gradients.cotangents"
@@ -10,7 +11,7 @@ local repeating = require "gpu.gradients.repeating"
 local tapes = {}
 local memory_of, region_of, overlap = core.memory, core.region, common.overlap
 
-local DEEPEST_TABLE = 4 -- among the arguments of a call
+local DEEPEST_TABLE = common.DEEPEST_TABLE
 
 -- How an operation is differentiated. In its simplest form it lists a function for each argument, which takes the
 -- result's gradient, the result and the arguments, and gives that argument's gradient. Only those that are needed are
@@ -60,7 +61,13 @@ local DEEPEST_TABLE = 4 -- among the arguments of a call
 ---@field memories table<lightuserdata, gradients.Memory>
 ---@field known table<gpu.Array, gradients.Region> arrays that have proved to be tracked
 ---@field entries gradients.Entry[]
----@field seal { name: string, allowed: table<lightuserdata, boolean> }? while a function runs whose derivative is given
+---@field byproducts table<lightuserdata, gradients.Byproduct[]>
+---@field seal gradients.Seal? while a function runs whose derivative is given
+
+---@class gradients.Seal
+---@field name string
+---@field allowed table<lightuserdata, boolean> the memory of its arguments
+---@field wanted table<gradients.Tape, table>? the tapes that are to know its byproducts
 
 ---@type gradients.Tape[]
 local stack = {}
@@ -93,7 +100,8 @@ function tapes.on_close(f) return setmetatable({}, { __close = f }) end
 -- Pushes a tape. The second result is to be closed.
 ---@return gradients.Tape, table
 function tapes.begin()
-  local tape, count, was_watched = { memories = {}, entries = {}, known = {} }, #stack, core.watch(true)
+  local tape, count, was_watched =
+    { memories = {}, entries = {}, known = {}, byproducts = {} }, #stack, core.watch(true)
   local outer_spoiled, outer_in_hand = spoiled, in_hand
   stack[count + 1], depth = tape, depth + 1
   return tape,
@@ -332,6 +340,10 @@ local function hand_on(tape, entry, argument, gradient, place, level)
     end
     local memory = tape.memories[region.buffer]
     cotangents.add(memory.shares, region, gradient, memory.parameters ~= nil)
+  elseif entry.rule.is_scripts and core.is_array(argument) and core.is_array(gradient) then
+    -- An argument that is given a gradient was read, and is no scratch memory.
+    local byproduct = memory_of(argument) and byproducts.find(tape, region_of(argument))
+    if byproduct then byproducts.refuse(byproduct, entry.line) end
   elseif type(argument) == "table" and level <= DEEPEST_TABLE then
     local gradients = type(gradient) == "table" and gradient or {}
     for key, item in next, argument do

@@ -1,8 +1,10 @@
 -- Is offered every operation, and every other use of memory, while gpu.grad runs: see src/module/fusion/watch.c. An
 -- operation on tracked arrays runs by its rule. Any other use of one is an error, so no derivative is lost in silence.
 local OPERATIONS = require "gpu.operations.table"
+local byproducts = require "gpu.gradients.byproducts"
 local common = require "gpu.gradients.common"
 local core = require "gpu.core"
+local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
 local tapes = require "gpu.gradients.tapes"
 
@@ -16,6 +18,12 @@ local WRITE_IN_PLACE = lists.set_of_words "collective copy fill scatter"
 
 -- The composed operation that the script called, while its parts run.
 local outermost
+
+-- While a function from gpu.differentiable runs: the count of seals, whether the next offer is that of the
+-- watcher's own call of an operation, and what that operation uses.
+local seals, is_repeated = 0, false
+---@type { reads: table<gradients.Tape, boolean>, written: table<lightuserdata, gradients.Region> }?
+local observed
 
 -- ---- What is no row of the table
 
@@ -114,8 +122,9 @@ end
 ---@param f function
 ---@return any ...
 function watcher.apply_sealed(name, rule, f, ...)
-  local seal = { name = name, allowed = {} }
-  for _, array in ipairs(list_arrays({}, { ... })) do
+  local arrays = list_arrays({}, { ... })
+  local seal = { name = name, allowed = {}, wanted = find_wanted(arrays) or {} }
+  for _, array in ipairs(arrays) do
     seal.allowed[core.memory(array)] = true
   end
   return watcher.apply(name, rule, function(...)
@@ -123,15 +132,97 @@ function watcher.apply_sealed(name, rule, f, ...)
     for _, tape in ipairs(stack) do
       sealed[#sealed + 1], tape.seal = not tape.seal and tape or nil, tape.seal or seal
     end
+    seals = seals + 1
     local _ <close> = tapes.on_close(function()
+      seals = seals - 1
       for _, tape in ipairs(sealed) do
         tape.seal = nil
       end
     end)
     local _ <close> = tapes.watching(true)
-    return f(...)
+    local results = table.pack(f(...))
+    for tape in pairs(seal.wanted) do
+      for _, result in ipairs(list_arrays({}, results)) do
+        byproducts.remove(tape, core.region(result))
+      end
+    end
+    return table.unpack(results, 1, results.n)
   end, ...)
 end
+
+-- ---- Byproducts
+
+local CONSTRUCTORS = {}
+for name in pairs(lists.set_of_words "zeros ones full array arange frombytes rand randn") do
+  CONSTRUCTORS[gpu[name]] = true
+end
+
+local function collects(tape) return tape.seal and tape.seal.wanted and tape.seal.wanted[tape] end
+
+local function depends(tape, region)
+  local memory = tape.memories[region.buffer]
+  for _, own in ipairs(memory and memory.regions or {}) do
+    if common.overlap(own, region) then return true end
+  end
+  return byproducts.find(tape, region) ~= nil
+end
+
+local function observe_read(region)
+  if not observed then return end
+  for _, tape in ipairs(stack) do
+    if collects(tape) and depends(tape, region) then observed.reads[tape] = true end
+  end
+end
+
+-- Runs an operation inside a seal. If it reads what depends on the parameters, then its results and the arguments that
+-- it writes are byproducts. What it keeps for itself, such as a table of constants, is none.
+local function observe(name, f, ...)
+  local own, arrays = { reads = {}, written = {} }, list_arrays({}, { ... })
+  local _ <close> = tapes.on_close(function()
+    observed, is_repeated = nil, false
+  end)
+  observed = own
+  for _, array in ipairs(arrays) do
+    observe_read(core.region(array))
+  end
+  is_repeated = true
+  local results = table.pack(f(...))
+  local made, rule = list_arrays({}, { results, WRITE_IN_PLACE[name] and (...) }), watcher.rule(name)
+  local is_constant = rule and rule.is_flat or name:find "_like$"
+  for tape in pairs(is_constant and {} or own.reads) do
+    for _, array in ipairs(made) do
+      local region = core.region(array)
+      if not tape.memories[region.buffer] then byproducts.add(tape, region, core.owner(array)) end
+    end
+    for _, array in ipairs(arrays) do
+      local region = own.written[core.memory(array)]
+      if region then byproducts.add(tape, region, core.owner(array)) end
+    end
+  end
+  return table.unpack(results, 1, results.n)
+end
+
+-- The first byproduct among the arrays, of a tape that is not sealed. `target` is overwritten, and not read.
+---@param arrays gpu.Array[]
+---@param target any
+---@return gradients.Byproduct?
+local function find_byproduct(arrays, target)
+  for _, tape in ipairs(stack) do
+    local skipped = target
+    for k = 1, not tape.seal and next(tape.byproducts) and #arrays or 0 do
+      if arrays[k] == skipped then
+        skipped = nil
+      elseif tape.byproducts[core.memory(arrays[k])] then
+        local found = byproducts.find(tape, core.region(arrays[k]))
+        if found then return found end
+      end
+    end
+    if target ~= skipped then byproducts.remove(tape, core.region(target)) end
+  end
+  return nil
+end
+
+-- ---- Offers
 
 ---@param name string
 local function refuse(name)
@@ -188,6 +279,8 @@ end
 ---@param composed_in string? the module that has it, if it is written in other operations
 ---@return any ...
 function watcher.call(name, f, composed_in, ...)
+  local is_first = not is_repeated
+  is_repeated = false
   if name == "free" then
     if tapes.defers_free(...) then return true end
     return
@@ -195,6 +288,8 @@ function watcher.call(name, f, composed_in, ...)
     local a, b = ...
     if is_scalar(a) and is_scalar(b) then return true, COMPARISONS[name](value_of(a), value_of(b)) end
     return
+  elseif seals > 0 and is_first and not observed then
+    return true, observe(name, f, ...)
   end
   local arguments = table.pack(...)
   local arrays, options = list_arrays({}, arguments), arguments[arguments.n]
@@ -203,6 +298,13 @@ function watcher.call(name, f, composed_in, ...)
   end
   local wanted, count = find_wanted(arrays)
   local out = type(options) == "table" and rawget(options, "out") or nil
+  local byproduct = find_byproduct(arrays, (name == "copy" or name == "fill") and (...) or out)
+  if byproduct then
+    local rule = watcher.rule(name)
+    if rule and rule.is_flat and not out then return true, unwatched(f, ...) end
+    -- One that runs as its parts, such as zeros_like, may not read it.
+    if rule and not rule.is_flat or not (rule or composed_in) then byproducts.refuse(byproduct) end
+  end
   if not wanted then
     if out or WRITE_IN_PLACE[name] then note_writes(out or (...)) end
     return
@@ -229,10 +331,20 @@ end
 -- A launch, or a read by the host, is about to use this memory.
 ---@param region gradients.Region
 ---@param is_written boolean
-function watcher.use(region, is_written)
+---@param owner gpu.Array? if it has no memory yet
+---@param user function? the C function that is running
+function watcher.use(region, is_written, owner, user)
   tapes.check_read(region)
   if is_written then tapes.note_write(region) end
+  if observed and is_written then observed.written[region.buffer] = region end
+  observe_read(region)
   for _, tape in ipairs(stack) do
+    -- The script's own kernel is taken to have read what depends on the parameters.
+    if is_written and not observed and collects(tape) and not CONSTRUCTORS[user] then
+      byproducts.add(tape, region, owner)
+    end
+    local byproduct = not (is_written or tape.seal) and byproducts.find(tape, region)
+    if byproduct then byproducts.refuse(byproduct) end
     if tapes.tracks(tape, region, is_written) then
       if outermost then refuse(outermost) end
       common.fail(

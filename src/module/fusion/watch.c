@@ -3,13 +3,19 @@
 
 static const char WATCHER[] = "gpu.gradients.watcher";
 
+static void push_running_function(lua_State *L) {
+  lua_Debug frame;
+  if (lua_getstack(L, 0, &frame))
+    lua_getinfo(L, "f", &frame);
+  else
+    lua_pushnil(L);
+}
+
 int offer_call(lua_State *L, const char *name, const char *composed_in) {
   int count = lua_gettop(L);
   luaL_checkstack(L, count + 3, NULL);
   lua_pushstring(L, name);
-  lua_Debug frame;
-  lua_getstack(L, 0, &frame);
-  lua_getinfo(L, "f", &frame);
+  push_running_function(L);
   lua_pushstring(L, composed_in);
   for (int index = 1; index <= count; index++) lua_pushvalue(L, index);
   library_call_recorded(L, WATCHER, "call", count + 3, LUA_MULTRET);
@@ -32,7 +38,7 @@ static void push_region(lua_State *L, const Array *array) {
   const Array *owner = array_place(array_owner(array));
   uintptr_t origin = memory_of(array) == owner ? (uintptr_t)owner->view.data : 0;
   luaL_checkstack(L, 4, NULL);
-  lua_createtable(L, 0, 9);
+  lua_createtable(L, 0, 10);
   lua_pushlightuserdata(L, memory_of(array));
   lua_setfield(L, -2, "buffer");
   lua_pushstring(L, dtype_name(view->dtype));
@@ -40,6 +46,7 @@ static void push_region(lua_State *L, const Array *array) {
   int64_t offset = (int64_t)((uintptr_t)view->data - origin) / dtype_bytes(view->dtype), low = offset, high = offset;
   for (int axis = 0; axis < view->rank; axis++)
     *(view->strides[axis] < 0 ? &low : &high) += view->strides[axis] * (view->shape[axis] - 1);
+  if (*array->buffer) set_integer(L, "serial", (int64_t)(*array->buffer)->serial);
   set_integer(L, "offset", offset);
   set_integer(L, "low", low);
   set_integer(L, "high", high);
@@ -52,10 +59,22 @@ static void push_region(lua_State *L, const Array *array) {
   lua_setfield(L, -2, "strides");
 }
 
+// Pushes the owner of an array that has no memory yet, and nil for any other.
+static void push_pending_owner(lua_State *L, const Array *array) {
+  const Array *owner = array_owner(array);
+  push_table(L, &module_of(L)->record->tables.owners);
+  lua_rawgeti(L, -1, *array->buffer ? 0 : owner->pending.slot + 1);
+  if (lua_touserdata(L, -1) != owner) lua_pop(L, 1), lua_pushnil(L);
+  lua_remove(L, -2);
+}
+
 void offer_use(lua_State *L, const Array *array, bool written) {
   push_region(L, array);
+  luaL_checkstack(L, 4, NULL);
   lua_pushboolean(L, written);
-  library_call_recorded(L, WATCHER, "use", 2, 0);
+  push_pending_owner(L, array);
+  push_running_function(L);
+  library_call_recorded(L, WATCHER, "use", 4, 0);
 }
 
 // core.watch(on?): whether the watcher was on before.
@@ -81,6 +100,13 @@ static int core_memory(lua_State *L) {
   const Array *array = is_array(L, 1) ? lua_touserdata(L, 1) : NULL;
   if (!array || !array_device(array)) return lua_pushnil(L), 1;
   lua_pushlightuserdata(L, memory_of(array));
+  return 1;
+}
+
+// core.owner(a): the array whose memory it views, or itself.
+static int core_owner(lua_State *L) {
+  check_live_array(L, 1);
+  array_push_owner(L, 1);
   return 1;
 }
 
@@ -119,13 +145,9 @@ static void add_backward(lua_State *L) {
 }
 
 void watch_open(lua_State *L) {
-  static const luaL_Reg functions[] = {{"watch", core_watch},
-                                       {"blame", core_blame},
-                                       {"memory", core_memory},
-                                       {"region", core_region},
-                                       {"is_whole", core_is_whole},
-                                       {"strided", core_strided},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {
+      {"watch", core_watch},   {"blame", core_blame},       {"memory", core_memory},   {"owner", core_owner},
+      {"region", core_region}, {"is_whole", core_is_whole}, {"strided", core_strided}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   add_backward(L);
 }
