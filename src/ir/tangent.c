@@ -165,7 +165,9 @@ static Node *of_operation(Tangents *t, Node *node) {
 }
 
 static Node *tangent_of(Tangents *t, Node *node) {
-  bool is_constant = node->type.weak || node->type.dtype == DTYPE_BOOL || op_has(node->op, LEAF);
+  // A Lua float may well depend on the variable, as the counter of a loop that starts there does.
+  bool is_count = node->type.weak && !dtype_is_float(node->type.dtype);
+  bool is_constant = is_count || node->type.dtype == DTYPE_BOOL || op_has(node->op, LEAF);
   if (node->id < t->variable->id || is_constant) return NULL;
   if (t->is_known[node->id]) return t->of[node->id];
   if (++t->depth > LONGEST_CHAIN)

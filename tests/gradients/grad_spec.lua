@@ -417,6 +417,20 @@ describe("gpu.map inside gpu.grad", function()
     differences.check_second(function(a, b) return gpu.map(f, a, b, 3) end, A({ 3 }, 0, 2), A {})
   end)
 
+  it("follows the start and the step of a loop over floats", function()
+    local function f(first, step)
+      local total = first * 0
+      for t = first, 4.5, step do
+        total = total + t * t
+      end
+      for t = 0.25, 1 do
+        total = total * t
+      end
+      return total
+    end
+    differences.check(function(a, b) return gpu.map(f, a, b) end, A({ 4 }, 0, 2), A({ 4 }, 0.7, 1.3))
+  end)
+
   it("has the slope at the points where a formula changes", function()
     local g = gradient_of(function(x) return gpu.map(gpu.asinh, x):sum() end, gpu.array { 0, 1, -1 })
     near({ 1, 0.5 ^ 0.5, 0.5 ^ 0.5 }, g)

@@ -229,6 +229,7 @@ static int call_recording(lua_State *L) {
   lua_insert(L, 1);
   lua_toclose(L, 1);
   record_empty(record);
+  record->is_differentiated = false;
   module->record = record;
   lua_call(L, lua_gettop(L) - 2, LUA_MULTRET);
   int count = lua_gettop(L) - 1;

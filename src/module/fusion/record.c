@@ -50,8 +50,11 @@ bool has_ended(const Module *module, const Array *owner) {
 }
 
 Array *push_pending(lua_State *L, Module *module, Device *device, const Strided *view) {
-  Array *array = array_push_unplaced(L, view);
+  // Few of them will need a finalizer. But to add one, Lua searches all newer objects, which a long record makes many.
+  enum { LONG_RECORD = 512 };
   Record *record = module->record;
+  bool finalizes = record->is_differentiated || record->calls.count >= LONG_RECORD;
+  Array *array = (finalizes ? array_push : array_push_unplaced)(L, view);
   array->pending = (Pending){device, record->serial, .slot = -1};
   if (record->next_address > 2 * FIRST_PROVISIONAL_ADDRESS) record->next_address = FIRST_PROVISIONAL_ADDRESS;
   array->view.data = (char *)record->next_address; // NOLINT(performance-no-int-to-ptr)

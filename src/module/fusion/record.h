@@ -109,11 +109,11 @@ typedef struct Record {
   RecordTables tables;
   uint64_t serial; // changes when it is emptied, which ends whatever is still pending
   int pauses;
-  int blamed_line; // if not 0, calls count as made there: a derivative's belong to the call that it is the derivative
-                   // of
+  int blamed_line; // if not 0, calls count as made there, as a derivative's do at its forward call
   bool is_running;
-  bool borrows; // some slot is the host's memory, and may be the same as another's
-  bool is_due;  // it holds so much new memory that it should be settled
+  bool is_differentiated; // gpu.grad has been called in it, and holds many of its arrays
+  bool borrows;           // some slot is the host's memory, and may be the same as another's
+  bool is_due;            // it holds so much new memory that it should be settled
   size_t new_bytes;
   uintptr_t next_address;
 

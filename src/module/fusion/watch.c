@@ -82,6 +82,7 @@ static int core_watch(lua_State *L) {
   Module *module = module_of(L);
   bool was_on = module->watched;
   if (lua_isboolean(L, 1)) module->watched = lua_toboolean(L, 1);
+  if (module->watched && module->record) module->record->is_differentiated = true;
   lua_pushboolean(L, was_on);
   return 1;
 }
