@@ -169,9 +169,9 @@
 ---@field fill fun(a: gpu.Array, value: number|boolean): gpu.Array # Sets every element.
 ---@field free fun(a: gpu.Array) # Frees the memory now; a later use is an error.
 ---@field keep fun(a: gpu.Array): gpu.Array # Lets a result outlive the fused call that made it.
---- Whether |a - b| <= atol + rtol * |b| everywhere.
 ---@field item fun(a: gpu.Value): any # The one element, as a Lua value. It leaves the derivative behind.
 ---@field detach fun(a: gpu.Value): gpu.Array # A copy that leaves the derivative behind.
+--- Whether |a - b| <= atol + rtol * |b| everywhere.
 ---@field allclose fun(a: any, b: any, options?: { rtol: number?, atol: number?, equal_nan: boolean? }): boolean
 ---@field dot fun(a: gpu.Array, b: gpu.Array, options?: gpu.Out): gpu.Value # The sum of the products of two vectors.
 --- exp(x) over its sum, by default along the last axis.

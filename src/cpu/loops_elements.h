@@ -59,7 +59,7 @@ PARTIAL_FUNCTIONS(X)
 
 // Whether no lane of a comparison's result is true.
 #ifndef IS_NOWHERE
-#define IS_NOWHERE(mask) (!memcmp(&(mask), &(__typeof__(mask)){0}, sizeof(mask)))
+#define IS_NOWHERE(mask) (!memcmp((const char *)&(mask), (const char[sizeof(mask)]){0}, sizeof(mask)))
 #endif
 
 #define X(op, expression, shorter, measure, limit) \

@@ -284,7 +284,7 @@ static void queue_step(lua_State *L, const RecipeStep *step, const Array *const 
 static int follow(lua_State *L, Module *module, const Recipe *recipe, const Call *call) {
   const Array *arrays[MOST_GIVEN + MOST_MADE];
   int first = lua_gettop(L) + 1;
-  Array *made[MOST_MADE];
+  Array *made[MOST_MADE] = {0};
   for (int i = 0; i < recipe->made_count; i++) {
     const Strided *like = &recipe->made[i];
     arrays[call->given_count + i] = made[i] = array_new(L, call->device, like->dtype, like->rank, like->shape);
