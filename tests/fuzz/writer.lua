@@ -108,7 +108,7 @@ function Writer.list(items) return #items == 0 and "{}" or "{ " .. table.concat(
 function Writer.size(shape)
   local size = 1
   for _, side in ipairs(shape) do
-    size = size * side
+    size = (size + 0.0) * side < 2 ^ 62 and size * side or 1 << 62 -- a size that wrapped would pass for a small one
   end
   return size
 end

@@ -20,7 +20,9 @@ describe("the cache", function()
     assert.equal(0, hits "killed")
     local entry = shell.output(("ls -d %s/* | head -n 1"):format(path "killed")):sub(1, -2)
     shell.write(entry .. ".Draft1", shell.read(entry):sub(1, 999))
-    local _, _, status = shell.run(("(ulimit -c 0; ulimit -f 0; exec env %s); exit $?"):format(command("killed", 1)))
+    -- Python ignores the signal, and so would whatever it starts.
+    local limited = "(ulimit -c 0; ulimit -f 0; exec env --default-signal=XFSZ %s); exit $?"
+    local _, _, status = shell.run(limited:format(command("killed", 1)))
     assert.is_true(status > 128, "the write should have raised SIGXFSZ")
     assert.same({ 6, 4 }, { files "killed", hits "killed" })
   end)
