@@ -352,12 +352,31 @@ describe("gpu.differentiable", function()
         refuses(function(x) return f(x):sum() + saved:sum() end, 0, "only its results have derivatives")
         refuses(function(x) return f(x), cube:launch(1, saved, gpu.empty(3)) end, 0, "only its results")
         refuses(function(x) return sum(f(x), saved):sum() end, 0, "only its results")
+        for _, capturing in ipairs {
+          function(y) return y + saved end,
+          function(y) return cube:launch(1, saved, gpu.empty(3)) or y + 1 end,
+        } do
+          local later = gpu.differentiable(capturing, function(g) return g end)
+          assert.error_matches(function()
+            gradient_of(function(x) return later(f(x)):sum() end, gpu.ones(3))
+          end, "only its results have derivatives")
+        end
         assert.error_matches(function()
           gpu.grad(function(x)
             return gradient_of(function(y) return f(y):sum() end, x):sum()
           end)(gpu.ones(3))
         end, "only its results have derivatives")
       end
+    end)
+
+    it("lets each call clear, fill and read one scratch array", function()
+      local scratch = gpu.zeros(3)
+      local third = gpu.differentiable(function(x)
+        scratch:fill(0):atomic_add(gpu.arange(3), x)
+        cube:launch(1, scratch + 0, scratch)
+        return gpu.maximum(scratch, 0, { out = scratch }) + 0
+      end, function(g, _, x) return 3 * g * x * x end)
+      near({ 9, 9, 9 }, gradient_of(function(x) return third(third(x)):sum() end, gpu.ones(3)))
     end)
 
     it("allows backward, detach, scratch memory and constants", function()

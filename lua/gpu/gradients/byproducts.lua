@@ -14,16 +14,20 @@ local byproducts = {}
 ---@field region gradients.Region
 ---@field holder { owner: gpu.Array? } weak
 ---@field line string
+---@field seal table of the call that made it
 
 local WEAK = { __mode = "v" }
 
 ---@param tape gradients.Tape
 ---@param region gradients.Region
+---@param seal table? only those that this call made count
 ---@return gradients.Byproduct?
-function byproducts.find(tape, region)
+function byproducts.find(tape, region, seal)
   for _, byproduct in ipairs(tape.byproducts[region.buffer] or {}) do
     local is_current = byproduct.holder.owner or region.serial and region.serial == byproduct.region.serial
-    if is_current and common.overlap(byproduct.region, region) then return byproduct end
+    if is_current and (seal or byproduct.seal) == byproduct.seal and common.overlap(byproduct.region, region) then
+      return byproduct
+    end
   end
   return nil
 end
@@ -48,7 +52,8 @@ function byproducts.add(tape, region, owner)
   if not (operands.is_float(region.dtype) or region.dtype:find "^c") then return end
   byproducts.remove(tape, region)
   local list = tape.byproducts[region.buffer] or {}
-  list[#list + 1] = { region = region, holder = setmetatable({ owner = owner }, WEAK), line = core.user_line() }
+  local holder = setmetatable({ owner = owner }, WEAK)
+  list[#list + 1] = { region = region, holder = holder, line = core.user_line(), seal = tape.seal }
   tape.byproducts[region.buffer] = list
 end
 

@@ -174,6 +174,16 @@ local function observe_read(region)
   end
 end
 
+-- A sealed function may read the byproduct of an earlier one only after writing over it. An argument of a call that
+-- is on the tape is refused there.
+local function refuse_captured(region)
+  for _, tape in ipairs(stack) do
+    local is_argument = collects(tape) and tape.seal.allowed[region.buffer]
+    local found = tape.seal and not is_argument and byproducts.find(tape, region)
+    if found and not byproducts.find(tape, region, tape.seal) then byproducts.refuse(found) end
+  end
+end
+
 -- Runs an operation inside a seal. If it reads what depends on the parameters, then its results and the arguments that
 -- it writes are byproducts. What it keeps for itself, such as a table of constants, is none.
 local function observe(name, f, ...)
@@ -182,13 +192,22 @@ local function observe(name, f, ...)
     observed, is_repeated = nil, false
   end)
   observed = own
+  local rule, options = watcher.rule(name), select("#", ...) > 0 and select(-1, ...)
+  local is_constant = rule and rule.is_flat or name:find "_like$"
+  local out = (name == "copy" or name == "fill") and (...) or type(options) == "table" and rawget(options, "out")
+  local targets = lists.set_of(list_arrays({}, { out or nil }))
   for _, array in ipairs(arrays) do
+    if not (is_constant or targets[array]) then refuse_captured(core.region(array)) end
     observe_read(core.region(array))
   end
   is_repeated = true
   local results = table.pack(f(...))
-  local made, rule = list_arrays({}, { results, WRITE_IN_PLACE[name] and (...) }), watcher.rule(name)
-  local is_constant = rule and rule.is_flat or name:find "_like$"
+  local made = list_arrays({}, { results, WRITE_IN_PLACE[name] and (...) })
+  for _, tape in ipairs(stack) do
+    for target in pairs(targets) do
+      byproducts.remove(tape, core.region(target))
+    end
+  end
   for tape in pairs(is_constant and {} or own.reads) do
     for _, array in ipairs(made) do
       local region = core.region(array)
@@ -337,6 +356,7 @@ function watcher.use(region, is_written, owner, user)
   tapes.check_read(region)
   if is_written then tapes.note_write(region) end
   if observed and is_written then observed.written[region.buffer] = region end
+  if not (observed or is_written) then refuse_captured(region) end
   observe_read(region)
   for _, tape in ipairs(stack) do
     -- The script's own kernel is taken to have read what depends on the parameters.
