@@ -354,6 +354,8 @@ describe("gpu.differentiable", function()
         refuses(function(x) return sum(f(x), saved):sum() end, 0, "only its results")
         for _, capturing in ipairs {
           function(y) return y + saved end,
+          function(y) return y + gpu.maximum(saved, 0, { out = saved }) end,
+          function(y) return y + saved:copy(saved) end,
           function(y) return cube:launch(1, saved, gpu.empty(3)) or y + 1 end,
         } do
           local later = gpu.differentiable(capturing, function(g) return g end)

@@ -184,6 +184,12 @@ local function refuse_captured(region)
   end
 end
 
+-- What a call overwrites without reading it: an array, a list of them, or nothing.
+local function target_of(name, first, options)
+  if name == "copy" or name == "fill" then return first end
+  return type(options) == "table" and rawget(options, "out") or nil
+end
+
 -- Runs an operation inside a seal. If it reads what depends on the parameters, then its results and the arguments that
 -- it writes are byproducts. What it keeps for itself, such as a table of constants, is none.
 local function observe(name, f, ...)
@@ -194,17 +200,18 @@ local function observe(name, f, ...)
   observed = own
   local rule, options = watcher.rule(name), select("#", ...) > 0 and select(-1, ...)
   local is_constant = rule and rule.is_flat or name:find "_like$"
-  local out = (name == "copy" or name == "fill") and (...) or type(options) == "table" and rawget(options, "out")
-  local targets = lists.set_of(list_arrays({}, { out or nil }))
+  local targets = list_arrays({}, { target_of(name, (...), options) })
+  local unread = lists.set_of(targets)
   for _, array in ipairs(arrays) do
-    if not (is_constant or targets[array]) then refuse_captured(core.region(array)) end
+    if not (is_constant or unread[array]) then refuse_captured(core.region(array)) end
+    unread[array] = nil -- a target that is given twice is an input too
     observe_read(core.region(array))
   end
   is_repeated = true
   local results = table.pack(f(...))
   local made = list_arrays({}, { results, WRITE_IN_PLACE[name] and (...) })
   for _, tape in ipairs(stack) do
-    for target in pairs(targets) do
+    for _, target in ipairs(targets) do
       byproducts.remove(tape, core.region(target))
     end
   end
@@ -317,7 +324,7 @@ function watcher.call(name, f, composed_in, ...)
   end
   local wanted, count = find_wanted(arrays)
   local out = type(options) == "table" and rawget(options, "out") or nil
-  local byproduct = find_byproduct(arrays, (name == "copy" or name == "fill") and (...) or out)
+  local byproduct = find_byproduct(arrays, target_of(name, (...), options))
   if byproduct then
     local rule = watcher.rule(name)
     if rule and rule.is_flat and not out then return true, unwatched(f, ...) end
