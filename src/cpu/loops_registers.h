@@ -162,10 +162,6 @@ TARGET INLINE void find_strips(char **strips, const Cursor *cursor, const size_t
   UNROLL for (int k = 0; k < HELD_STRIPS; k++) strips[k] = cursor->row + (columns[k] & cursor->moves) * bytes;
 }
 
-// The statement that is different each time keeps a compiler from sharing the jump.
-#define GO_ON \
-  __asm__ volatile("" : : "i"(__COUNTER__)); \
-  goto * at->label
 #define IS_HELD(held, operand) (HOLDS_##held == (operand) || HOLDS_##held == HOLDS_ALL)
 #define IS_CONDITION(op, operand) ((Op)OP_##op == OP_SELECT && (operand) == 2)
 
