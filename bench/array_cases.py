@@ -227,9 +227,8 @@ def check(contest, case):
         raise ValueError(f"WRONG RESULT: the error is {error:.2g} of the greatest element, over {tolerance:g}")
 
 
-def enter_case(contest, rng, device, least, most):
-    """Draws a case of from `least` to `most` elements, in which both sides make new arrays, and returns its label."""
-    case = draw_case(rng, device, least, most)
+def enter_if_right(contest, case, timed, other_peers):
+    """Enters the Lua code `timed` beside PyTorch, or else notes what is wrong with the case. Returns its label."""
     label = f"{case.body} of {', '.join(map(describe, case.tensors))}"
     contest.announce(label)
     try:
@@ -237,6 +236,13 @@ def enter_case(contest, rng, device, least, most):
     except (RuntimeError, ValueError) as error:
         contest.note(f"{label}: {error}")
         return label
-    contest.unchecked(OURS, contest.function_of(f"for _, x in ipairs {{ {case.body} }} do x:free() end", *case.tensors))
-    contest.unchecked("PyTorch", lambda: case.peer(*case.tensors))
+    contest.unchecked(OURS, contest.function_of(timed, *case.tensors))
+    for name, peer in {"": case.peer, **other_peers}.items():
+        contest.unchecked(f"PyTorch {name}".strip(), lambda peer=peer: peer(*case.tensors))
     return label
+
+
+def enter_case(contest, rng, device, least, most):
+    """Draws a case of from `least` to `most` elements, in which both sides make new arrays, and returns its label."""
+    case = draw_case(rng, device, least, most)
+    return enter_if_right(contest, case, f"for _, x in ipairs {{ {case.body} }} do x:free() end", {})

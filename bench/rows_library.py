@@ -7,8 +7,8 @@ import statistics
 
 import torch
 import torch.nn.functional as F
-from array_cases import Case, Drawing, check, describe, lua_list
-from contest import FLUSH_BYTES, OURS
+from array_cases import Case, Drawing, enter_if_right, lua_list
+from contest import FLUSH_BYTES
 from sweep import log_uniform, sweep
 
 FLOATS = {torch.float32: 6, torch.bfloat16: 3, torch.float16: 1}  # how often each is drawn
@@ -127,22 +127,8 @@ def seconds_with_waits(runs):
     return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) / 1e3 for name, pairs in spans.items()}
 
 
-def enter_case(contest, kind, draw):
-    case, others = kind(draw)
-    label = f"{case.body} of {', '.join(map(describe, case.tensors))}"
-    contest.announce(label)
-    try:
-        check(contest, case)
-    except (RuntimeError, ValueError) as error:
-        contest.note(f"{label}: {error}")
-        return label
-    contest.unchecked(OURS, contest.function_of(f"local _ <close> = {case.body}", *case.tensors))
-    for name, peer in {"": case.peer, **others}.items():
-        contest.unchecked(f"PyTorch {name}".strip(), lambda peer=peer: peer(*case.tensors))
-    return label
-
-
 # As in sweep-arrays, the few cases in which PyTorch is far slower would otherwise decide the mean.
 @sweep("sweep-library", cases=64, mean=1.0, worst=0.7, timer=seconds_with_waits, ceiling=3)
 def library(contest, rng):
-    return enter_case(contest, next(TURNS), Drawing(rng, "cuda", log_uniform(rng, 1 << 21, 1 << 26)))
+    case, others = next(TURNS)(Drawing(rng, "cuda", log_uniform(rng, 1 << 21, 1 << 26)))
+    return enter_if_right(contest, case, f"local _ <close> = {case.body}", others)

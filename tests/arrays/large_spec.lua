@@ -1,8 +1,8 @@
 -- The kernels for large arrays on a GPU. On the CPU they are given arrays of every size, to try many layouts quickly.
 local gpu = require "gpu"
-local groups = require "gpu.arrays.large.groups"
 local plain = require "arrays.plain"
 local support = require "support"
+local take_every_size = require "arrays.take_every_size"
 
 local flat, same, number = plain.flat, plain.same, plain.number
 
@@ -11,14 +11,6 @@ local DTYPES = { "f32", "bf16", "u8", "i64", "f64", "i16" }
 
 local function any_of(list) return list[math.random(#list)] end
 
-local function size_of(shape)
-  local size = 1
-  for _, extent in ipairs(shape) do
-    size = size * extent
-  end
-  return size
-end
-
 local function any_shape(most)
   local shape
   repeat
@@ -26,7 +18,7 @@ local function any_shape(most)
     for axis = 1, math.random(5) do
       shape[axis] = any_of(SIDES)
     end
-  until size_of(shape) <= most and size_of(shape) >= most // 100
+  until plain.size_of(shape) <= most and plain.size_of(shape) >= most // 100
   return shape
 end
 
@@ -157,14 +149,6 @@ local function check_take(most)
     return pick(values, lists[line])
   end)
   same(want, x:take_along(each, axis), nil, what)
-end
-
-local pays = groups.pays
-local function take_every_size()
-  before_each(function()
-    groups.pays = function(size) return size > 1 end
-  end)
-  after_each(function() groups.pays = pays end)
 end
 
 plain.on_cpu("the kernels for large arrays", function()

@@ -24,7 +24,16 @@ function plain.flat(x)
   return flatten(x, {})
 end
 
-local function size_of(shape, first, last)
+-- f(1) to f(count).
+function plain.list(count, f)
+  local values = {}
+  for i = 1, count do
+    values[i] = f(i)
+  end
+  return values
+end
+
+function plain.size_of(shape, first, last)
   local size = 1
   for axis = first or 1, last or #shape do
     size = size * shape[axis]
@@ -34,10 +43,7 @@ end
 
 -- Built on the host, so that making inputs compiles nothing.
 function plain.array(shape, dtype, element)
-  local values = {}
-  for i = 1, size_of(shape) do
-    values[i] = element(i)
-  end
+  local values = plain.list(plain.size_of(shape), element)
   return gpu.empty(#values, dtype):copy(values):reshape(shape)
 end
 
@@ -93,8 +99,8 @@ end
 -- The flat result of replacing each line along an axis by the list that f makes of it.
 function plain.along(x, axis, f)
   local values, shape, result = plain.flat(x), x.shape, {}
-  local length, inner = shape[axis], size_of(shape, axis + 1)
-  for outer = 0, size_of(shape, 1, axis - 1) - 1 do
+  local length, inner = shape[axis], plain.size_of(shape, axis + 1)
+  for outer = 0, plain.size_of(shape, 1, axis - 1) - 1 do
     for j = 1, inner do
       local line = {}
       for i = 1, length do

@@ -1,20 +1,13 @@
 -- What the CPU does in one go: operations that pass values in registers, halves of products, and reductions that widen
 -- or mask their rows. processes_spec.lua runs this file again for each lesser instruction set.
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 
 local NAN, INF = 0 / 0, math.huge
 
 local function f32(x) return (("f"):unpack(("f"):pack(x))) end
 local function same(a, b) return a ~= a and b ~= b or a == b and (a ~= 0 or 1 / a == 1 / b) end
 local function signed(x) return (x + (1 << 31)) % (1 << 32) - (1 << 31) end
-
-local function list(count, f)
-  local values = {}
-  for i = 1, count do
-    values[i] = f(i)
-  end
-  return values
-end
 
 local function on_cpu(values, dtype) return gpu.array(values, { dtype = dtype, device = "cpu" }) end
 

@@ -1,13 +1,6 @@
 -- The CPU reads a tile in its array for as long as it can, and writes results straight to theirs. Nothing may show it.
 local gpu = require "gpu"
-
-local function list(n, f)
-  local values = {}
-  for i = 1, n do
-    values[i] = f(i)
-  end
-  return values
-end
+local list = require("arrays.plain").list
 
 describe("a tile that the CPU has not copied", function()
   local before = gpu.device().id

@@ -1,17 +1,10 @@
 -- The vector loops against plain Lua. processes_spec.lua runs this file again for each lesser instruction set.
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 
 local function f32(x) return (("f"):unpack(("f"):pack(x))) end
 local function f32_of_bits(bits) return (("f"):unpack(("I4"):pack(bits))) end
 local function same(a, b) return a ~= a and b ~= b or a == b and (a ~= 0 or 1 / a == 1 / b) end
-
-local function list(count, f)
-  local values = {}
-  for i = 1, count do
-    values[i] = f(i)
-  end
-  return values
-end
 
 local function map(f, dtype, x, y, side)
   side = side or 100

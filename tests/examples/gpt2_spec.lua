@@ -1,4 +1,5 @@
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 local shell = require "cli.shell"
 local support = require "support"
 
@@ -36,11 +37,11 @@ local function write_folder(folder)
   math.randomseed(7)
   local weights, tensors = {}, {}
   local function numbers(centre, count, ...)
-    local list = {}
+    local values = {}
     for i = 1, count do
-      list[i] = ... and numbers(centre, ...) or centre + math.random(-32, 32) / 128
+      values[i] = ... and numbers(centre, ...) or centre + math.random(-32, 32) / 128
     end
-    return list
+    return values
   end
   local function add(name, ...)
     weights[name] = numbers(...)
@@ -66,14 +67,6 @@ local function write_folder(folder)
   shell.write(folder .. "/vocab.json", vocabulary_json())
   shell.write(folder .. "/merges.txt", "\u{feff}#version: 0.2\n" .. table.concat(MERGES, "\n") .. "\n")
   return weights
-end
-
-local function list(count, f)
-  local values = {}
-  for i = 1, count do
-    values[i] = f(i)
-  end
-  return values
 end
 
 local function sum(count, f)

@@ -1,4 +1,5 @@
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 local shell = require "cli.shell"
 local support = require "support"
 
@@ -13,14 +14,6 @@ local words = require "tokeniser.words"
 
 local EXPECTED = gpu.read "tests/examples/llama_expected.json" -- make_llama_expected.py writes it
 local VOCABULARY = 320
-
-local function list(count, f)
-  local values = {}
-  for i = 1, count do
-    values[i] = f(i)
-  end
-  return values
-end
 
 local function replaced(text, old, new)
   local first, last = text:find(old, 1, true)

@@ -1,13 +1,6 @@
 local gpu = require "gpu"
+local size_of = require("arrays.plain").size_of
 local support = require "support"
-
-local function size_of(shape, first, last)
-  local size = 1
-  for axis = first or 1, last or #shape do
-    size = size * shape[axis]
-  end
-  return size
-end
 
 -- Small whole numbers, whose sums are exact in any order.
 local function numbers(shape, dtype)

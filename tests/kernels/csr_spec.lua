@@ -1,4 +1,5 @@
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 local support = require "support"
 
 -- A matrix with rows of these lengths, as lists. Its small integers make every order of summing exact.
@@ -44,19 +45,11 @@ local function check(m, a, x)
   end
 end
 
-local function lengths_of(count, length_of)
-  local lengths = {}
-  for i = 1, count do
-    lengths[i] = length_of(i)
-  end
-  return lengths
-end
-
 local SKEWED = { 0, 0, 1024, 1, 1023, 0, 5000, 3, 0, 127, 1, 2048, 0 }
 
 support.each_device("a sparse matrix", function()
   it("multiplies a vector, however its values fall into rows", function()
-    for _, lengths in ipairs { SKEWED, { 1 }, { 1024 }, { 1025 }, lengths_of(700, function(i) return i % 7 + 1 end) } do
+    for _, lengths in ipairs { SKEWED, { 1 }, { 1024 }, { 1025 }, list(700, function(i) return i % 7 + 1 end) } do
       local m = draw(lengths, 50)
       check(m, csr_of(m), whole_numbers(50))
     end
@@ -110,7 +103,7 @@ describe("a sparse matrix", function()
 
   it("gives the dtypes of a dense product, and sums in wider ones", function()
     local m = { offsets = { 1, 3001 }, shape = { 1, 1 } }
-    m.columns, m.values = lengths_of(3000, function() return 1 end), lengths_of(3000, function(n) return n % 2 end)
+    m.columns, m.values = list(3000, function() return 1 end), list(3000, function(n) return n % 2 end)
     for dtypes, want in pairs { ["f16 f16"] = "f16", ["i8 i8"] = "i64", ["i32 f32"] = "f32", ["f32 f64"] = "f64" } do
       local left, right = dtypes:match "(%S+) (%S+)"
       local y = gpu.matmul(csr_of(m, left), gpu.array({ 16 }, right))

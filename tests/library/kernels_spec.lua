@@ -1,8 +1,8 @@
 -- The library's own kernels, across their tiles, against plain Lua.
 local gpu = require "gpu"
-local groups = require "gpu.arrays.large.groups"
 local plain = require "arrays.plain"
 local support = require "support"
+local take_every_size = require "arrays.take_every_size"
 
 local same = plain.same
 
@@ -206,14 +206,6 @@ support.each_gpu("the distinct elements of a long array", function()
     same({ 0, plain.NAN }, zeros:unique())
   end)
 end)
-
-local pays = groups.pays
-local function take_every_size()
-  before_each(function()
-    groups.pays = function(size) return size > 1 end
-  end)
-  after_each(function() groups.pays = pays end)
-end
 
 support.each_device("the kernels for large images", function()
   take_every_size()

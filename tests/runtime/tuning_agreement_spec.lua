@@ -1,17 +1,10 @@
 local gpu = require "gpu"
+local list = require("arrays.plain").list
 local refuses = require "module.mistakes"
 local support = require "support"
 local unseen = require "runtime.unseen"
 
 local function tuned(f, options) return gpu.autotune(unseen(4, 64), f, options) end
-
-local function list(count, f)
-  local values = {}
-  for i = 1, count do
-    values[i] = f(i)
-  end
-  return values
-end
 
 -- Right only if a row fits in a tile.
 local first_tiles = gpu.kernel(function(x, out, T) out[gpu.bid(1)] = x[gpu.bid(1)]:load(1, T):sum() end)
