@@ -326,6 +326,27 @@ support.each_device("operations along an axis", function()
     check_order(plain.reals({ 2, 1000 }, "f64"), 2, false)
   end)
 
+  it("sort by whichever bytes the keys differ in", function()
+    local kinds = {
+      function() return 7 end,
+      function() return math.random(-100, 100) end,
+      function() return math.random(0, 255) << 24 end,
+      function() return math.random(0, 3) << 56 | math.random(0, 255) << 32 | math.random(0, 255) << 8 end,
+      function(i) return i == 4100 and math.mininteger or math.random(0, 1) end,
+      function() return math.random(0) end,
+    }
+    local x = plain.array(
+      { #kinds, 4100 },
+      "i64",
+      function(i) return kinds[(i - 1) // 4100 + 1]((i - 1) % 4100 + 1) end
+    )
+    check_order(x, 2, false)
+  end)
+
+  it("sort lines of many tiles", function()
+    check_order(plain.array({ 18 * 4096 + 5 }, "bf16", function() return math.random(-999, 999) end), 1, false)
+  end)
+
   it("select the top k", function()
     check_order(plain.array({ 9000 }, "i16", function() return math.random(-300, 300) end), 1, true, 1100)
   end)

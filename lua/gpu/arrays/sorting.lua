@@ -1,6 +1,6 @@
 -- sort and topk on whole arrays. A line that fits in a tile is sorted there. A longer one takes a pass for each byte of
--- its keys, from the lowest: every tile counts its digits, a scan of the counts says where each tile's run of a digit
--- belongs, and every tile is sorted by that digit and moves its runs there. topk first drops what it does not want.
+-- its keys in which they differ, from the lowest: every tile counts its digits; then it is sorted by them, and moves
+-- each run to where the counts of all tiles say that it belongs. topk first drops what it does not want.
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
@@ -13,7 +13,8 @@ local side_for = require("gpu.arrays.elementwise").side_for
 
 local sorting = {}
 
-local DIGITS, TILE = 256, 4096
+local DIGITS, TILE, FAN_BITS = 256, 4096, 4
+local FAN = 1 << FAN_BITS
 local LANES, HELD = 32, 32 -- the threads of a warp, and the elements that each can sort
 local FEW_TILES = 256 -- too few to fill a GPU
 local MANY_ELEMENTS = 1 << 18 -- from here on, the work takes longer than its launches
@@ -95,6 +96,7 @@ end
 
 local function own_line(x) return x[gpu.bid(2)][gpu.bid(3)] end
 local function add(a, b) return a + b end
+local function either(a, b) return a | b end
 
 -- Padding has the last digit, so it stays at the end of its line.
 local function digits_of(x, inside, descending, shift)
@@ -102,31 +104,125 @@ local function digits_of(x, inside, descending, shift)
   return gpu.where(inside, (keys >> (shift & order.key_bits(x.dtype) - 1)):astype "u32", DIGITS - 1) & DIGITS - 1
 end
 
--- `counts` is {outer, inner, DIGITS, tiles}, and starts as zeros.
-local count_digits = gpu.kernel(function(counts, x, descending, shift)
-  local step, line = gpu.bid(1), own_line(x)
-  local digits = digits_of(line:load(step, TILE, { pad = 0 }), line:inside(step, TILE), descending, shift)
-  own_line(counts):transpose()[step]:atomic_add(digits + 1, 1, { outside = "drop" })
+-- The counts of a line lie in rows of DIGITS, and the rows in groups of FAN. The first level has a row for each tile,
+-- the next a row with the sums of each group, and so on up to a level of one group. So a part of one group of each
+-- level adds up to all that comes before a tile, and no block waits for another.
+local function groups_of(rows) return rows + FAN - 1 >> FAN_BITS end
+
+---@param tiles integer
+---@return integer rows, integer levels
+local function measure_counts(tiles)
+  local rows, levels = FAN, 1
+  while tiles > FAN do
+    tiles = groups_of(tiles)
+    rows, levels = rows + tiles * FAN, levels + 1
+  end
+  return rows, levels
+end
+
+-- From a row to that of its group's sums. Rows count from 0 within their level, which starts after `below` groups.
+local function climb(row, rows, below) return row >> FAN_BITS, groups_of(rows), below + groups_of(rows) end
+
+local function count_tile(counts, levels, digits)
+  local row, rows, below = gpu.bid(1) - 1, gpu.num_blocks(1), 0
+  counts:slice(1, row * DIGITS + 1, (row + 1) * DIGITS):atomic_add(digits + 1, 1, { outside = "drop" })
+  local own = counts:load(row + 1, DIGITS)
+  for _ = 2, levels do
+    row, rows, below = climb(row, rows, below)
+    counts:store(below * FAN + row + 1, own, { atomic = "add" })
+  end
+end
+
+local function sum_rows(group) return group:reduce(1, add, 0, { keep = false }) end
+
+-- For each digit, how far its run moves: from its place in the sorted tile to that in the line.
+local function distances_from(counts, levels)
+  local row, rows, below = gpu.bid(1) - 1, gpu.num_blocks(1), 0
+  local own, earlier = counts:load(row + 1, DIGITS), gpu.zeros(FAN * DIGITS, counts.dtype)
+  for _ = 2, levels do
+    local before = counts:slice(1, 1, (below * FAN + row) * DIGITS)
+    earlier = earlier + before:load(below + (row >> FAN_BITS) + 1, FAN * DIGITS, { pad = 0 })
+    row, rows, below = climb(row, rows, below)
+  end
+  local top = counts:load(below + 1, FAN * DIGITS):reshape { FAN, DIGITS }
+  earlier = earlier:reshape(top.shape)
+    + gpu.where(gpu.arange(FAN, "i32"):unsqueeze(2):le(gpu.astype(row, "i32")), top, 0)
+  local others = sum_rows(top) - own
+  return others:scan(1, add, 0) - others + sum_rows(earlier)
+end
+
+-- Finds the bytes that can decide the order, as a set of bits, and meanwhile counts the lowest. A byte that follows
+-- from the highest bit decides nothing: so it is with the high bytes of small integers, and the low ones of
+-- round floats.
+local survey = gpu.kernel(function(deciding, counts, levels, x, descending)
+  local step, line, bits = gpu.bid(1), own_line(x), order.key_bits(x.dtype)
+  local function folded(elements)
+    local keys = order.key(elements, descending)
+    return keys ~ (-(keys >> bits - 1) >> 1)
+  end
+  local values = line:load(step, TILE, { pad = line[1] })
+  count_tile(own_line(counts)[1], levels, digits_of(values, line:inside(step, TILE), descending, 0))
+  local differing, bytes = (folded(values) ~ folded(line[1])):reduce(1, either, 0)[1], 0
+  for byte in gpu.unroll(0, bits // 8 - 1) do
+    bytes = bytes | gpu.where((differing >> 8 * byte & DIGITS - 1):ne(0), 1 << byte, 0)
+  end
+  deciding:atomic_or({ gpu.bid(2), gpu.bid(3) }, bytes)
+end, { name = "survey_keys" })
+
+-- The host launches a pass for each byte without waiting for the survey. The last takes the highest byte that decides,
+-- the others take the rest in turn, and those left over do nothing. The first and the last always run.
+---@return integer byte from 0, or -1 for none
+---@return integer earlier the passes that have run
+local function task_of(deciding, pass, dtype)
+  if not deciding then return pass - 1, pass - 1 end
+  local bytes, passes = own_line(deciding), order.key_bits(dtype) // 8
+  local highest, chosen, lower = 1, pass == 1 and 0 or -1, 0
+  for byte = 0, passes - 1 do
+    if bytes >> byte & 1 == 1 then
+      if bytes >> byte > 1 or byte == 0 then
+        lower = lower + 1
+        if lower == pass then chosen = byte end
+      else
+        highest = byte
+      end
+    end
+  end
+  if pass == passes then return highest, math.max(lower, 1) end
+  return chosen, pass - 1
+end
+
+-- The passes go to and fro between two spares. The last is given both, along one more axis, and takes the later.
+local function line_after(x, passes) return own_line(x.ndim == 4 and x[2 - passes % 2] or x) end
+
+-- `counts` is {outer, inner, bytes, rows * DIGITS}, and starts as zeros.
+local count_digits = gpu.kernel(function(counts, levels, x, deciding, descending, pass)
+  local byte, earlier = task_of(deciding, pass, x.dtype)
+  if deciding and byte <= 0 then return end
+  local step, line = gpu.bid(1), line_after(x, earlier)
+  local digits = digits_of(line:load(step, TILE, { pad = 0 }), line:inside(step, TILE), descending, 8 * byte)
+  count_tile(own_line(counts)[byte + 1], levels, digits)
 end, { name = "count_digits" })
 
--- `totals` are the running sums of `counts`. Without indices, `from` is the user's array.
-local move_runs = gpu.kernel(function(to, from, counts, totals, holding, descending, shift)
-  local step, place, line = gpu.bid(1), gpu.arange(TILE, "i32"), own_line(from.values)
-  local function own_column(x) return own_line(x):transpose()[step]:load(1, DIGITS) end
+-- Without indices, `from` is the user's array.
+local move_runs = gpu.kernel(function(to, from, counts, levels, deciding, holding, descending, pass)
+  local byte, earlier = task_of(deciding, pass, from.values.dtype)
+  if byte < 0 then return end
+  local step, place, line, shift = gpu.bid(1), gpu.arange(TILE, "i32"), line_after(from.values, earlier), 8 * byte
   local values, inside = line:load(step, TILE, { pad = 0 }), line:inside(step, TILE)
-  local indices = from.indices and own_line(from.indices):load(step, TILE, { pad = 0 })
-  -- Labels and counts have bytes that are the same in all. Such a tile is one run already.
-  local digit = not to.indices and digits_of(line[(step - 1) * TILE + 1], true, descending, shift) + 1
-  if digit and own_line(counts)[digit][step] == TILE then
-    return own_line(to.values):store_at(own_line(totals)[digit][step] - (TILE - 1), values)
+  counts = own_line(counts)[byte + 1]
+  local distances = distances_from(counts, levels)
+  -- A tile with one digit, as the exponents of floats often have, is one run already.
+  local digit = not to.indices and digits_of(line[(step - 1) * TILE + 1], true, descending, shift):astype "i32" + 1
+  if digit and counts[(step - 1) * DIGITS + digit:astype "i64"] == TILE then
+    return own_line(to.values):store_at(distances[digit] + 1, values)
   end
-  local distances = own_column(totals) - own_column(counts):scan(1, add, 0)
 
   local tags = digits_of(values, inside, descending, shift) << 16 | (place - 1):astype "u32"
   tags = order.network(order.by_thread(tags:reshape { 1, TILE, 1 }, holding), holding):reshape(TILE)
+  local indices = from.indices and line_after(from.indices, earlier):load(step, TILE, { pad = 0 })
   -- A take gives neighbouring threads of a GPU neighbouring elements again, as the scatters need; but only one whose
-  -- indices are not known when compiling. The shift is whole bytes, so these are the places as they stand.
-  tags = tags:take((place - 1 ~ gpu.astype(shift & 7, "i32")) + 1)
+  -- indices are not known when compiling. The passes are few, so these are the places as they stand.
+  tags = tags:take((place - 1 ~ gpu.astype(pass >> 4 & 7, "i32")) + 1)
   local origin, target =
     (tags & TILE - 1):astype "i32" + 1, place + distances:take((tags >> 16 & DIGITS - 1):astype "i32" + 1)
   -- Known to have no sign, the targets need half the registers. Those of padding lie beyond the line.
@@ -141,9 +237,14 @@ end, { name = "move_runs" })
 local TURN = { 1, 3, 2 }
 
 ---@param entries gpu.Entries
+---@param view fun(x: gpu.Array): gpu.Array
 ---@return gpu.Entries
+local function viewed(entries, view)
+  return { values = view(entries.values), indices = entries.indices and view(entries.indices) }
+end
+
 local function turned(entries)
-  return { values = entries.values:permute(TURN), indices = entries.indices and entries.indices:permute(TURN) }
+  return viewed(entries, function(x) return x:permute(TURN) end)
 end
 
 ---@param to gpu.Entries
@@ -154,28 +255,25 @@ local function sort_across_tiles(to, from, descending, longest)
   local x = from.values
   local outer, length, inner = table.unpack(x.shape)
   local tiles, passes = gpu.cdiv(length, TILE), core.element_bytes[x.dtype]
-  local grid, shape = { tiles, outer, inner, warps = TILE // (LANES * HELD) }, { outer, inner, DIGITS, tiles }
-  local counts <close> = gpu.zeros({ passes, table.unpack(shape) }, { dtype = index_dtype(longest), device = x.device })
-  local wholes, spares = {}, {} -- the passes between the first and the last go to and fro; lines start on whole vectors
-  for k = 1, math.min(passes - 1, 2) do
-    wholes[k] = scratch({ outer, inner, gpu.cdiv(length, groups.VECTOR) * groups.VECTOR }, x, to.indices and longest)
-    spares[k] = {}
-    for field, whole in pairs(wholes[k]) do
-      spares[k][field] = whole:slice(3, 1, length)
-    end
-  end
+  local grid, rows, levels = { tiles, outer, inner, warps = TILE // (LANES * HELD) }, measure_counts(tiles)
+  local size = outer * inner * passes * rows * DIGITS
+  local zeros <close> = gpu.zeros(size + outer * inner, { dtype = index_dtype(longest), device = x.device })
+  local counts = zeros:slice(1, 1, size):reshape { outer, inner, passes, rows * DIGITS }
+  local deciding = passes > 2 and zeros:slice(1, size + 1):reshape { outer, inner } or nil
+  local room = gpu.cdiv(length, groups.VECTOR) * groups.VECTOR -- so that lines start on whole vectors
+  local wholes = scratch({ math.min(passes - 1, 2), outer, inner, room }, x, to.indices and longest)
+  local spares = viewed(wholes, function(whole) return whole:slice(4, 1, length) end)
   from = turned(from)
+  if deciding then survey:launch(grid, deciding, counts, levels, from.values, descending) end
   for pass = 1, passes do
-    local target, shift = pass < passes and spares[2 - pass % 2] or turned(to), 8 * (pass - 1)
-    count_digits:launch(grid, counts[pass], from.values, descending, shift)
-    local totals <close> = counts[pass]:reshape({ outer, inner, -1 }):scan(3, add, 0)
-    local holding = holding_of(from.values, 3, TILE, grid.warps)
-    move_runs:launch(grid, target, from, counts[pass], totals:reshape(shape), holding, descending, shift)
+    local target = pass == passes and turned(to) or viewed(spares, function(both) return both[2 - pass % 2] end)
+    if deciding and pass == passes then from = spares end
+    local holding = holding_of(from.values, from.values.ndim, TILE, grid.warps)
+    count_digits:launch(grid, counts, levels, from.values, deciding, descending, pass)
+    move_runs:launch(grid, target, from, counts, levels, deciding, holding, descending, pass)
     from = target
   end
-  for _, whole in ipairs(wholes) do
-    release(whole)
-  end
+  release(wholes)
 end
 
 -- ---- The operations
