@@ -36,6 +36,26 @@ describe("the layers' derivatives", function()
     both(calling("cross_entropy", 3), weight)
   end)
 
+  it("of the norms add to what a residual connection has given, and leave out what is constant", function()
+    local x, weight, bias = array { 3, 1, 4 }, array({ 4 }, 0.5, 2), array({ 4 }, -1, 1, 1)
+    both(function(a, w, b) return a:layer_norm(w, b, 0.1) * 3 + a:rms_norm(w, 0.2) + a:sin() end, x, weight, bias)
+    check(function(a) return a:permute({ 3, 2, 1 }):layer_norm() + a:permute { 3, 2, 1 }, a:rms_norm(a[2][1]) end, x)
+    check(
+      function(w) return x:layer_norm(w, bias), x:layer_norm(nil, w), w:broadcast({ 2, 4 }):rms_norm() + w end,
+      weight
+    )
+    check(function(a) return a:layer_norm(nil, nil, nil, { out = a:clone() }):sum() * a end, x)
+  end)
+
+  it("have a second derivative along what only their gradient depends on", function()
+    local x = array { 1, 1, 2, 3 }
+    for _, f in ipairs { gpu.layer_norm, gpu.rms_norm, function(a) return gpu.attention(a, a, a) end } do
+      check(function(w)
+        return gradient(function(a) return (f(a) * w):sum() end, x)
+      end, array({ 2, 3 }, -1, 1, 1))
+    end
+  end)
+
   it("of attention do", function()
     local q, k, v = array { 2, 2, 2, 2 }, array({ 2, 1, 3, 2 }, -1, 1, 1), array({ 2, 1, 3, 1 }, -1, 1, 2)
     both(calling("attention", { causal = true, logsumexp = true }), q, k, v)
@@ -113,6 +133,62 @@ describe("the layers' derivatives", function()
     } do
       assert.matches("layers_spec.lua:%d+: .*" .. message, select(2, pcall(function() gpu.grad(f)(x) end)))
     end
+  end)
+end)
+
+support.each_device("the derivatives of the norms", function()
+  -- By the formula, in plain Lua.
+  local function expected(x, g, weight, eps, centres)
+    local of_x, of_weight, of_bias, width = {}, {}, {}, #weight
+    for i, row in ipairs(x) do
+      local mean, square, along, sum = 0, 0, 0, 0
+      for j = 1, centres and width or 0 do
+        mean = mean + row[j] / width
+      end
+      for j = 1, width do
+        local weighted = g[i][j] * weight[j]
+        square, along, sum = square + (row[j] - mean) ^ 2, along + weighted * (row[j] - mean), sum + weighted
+      end
+      local scale = (square / width + eps) ^ -0.5
+      of_x[i] = {}
+      for j = 1, width do
+        local normal = (row[j] - mean) * scale
+        of_x[i][j] = (g[i][j] * weight[j] - (normal * along * scale + (centres and sum or 0)) / width) * scale
+        of_weight[j], of_bias[j] = (of_weight[j] or 0) + g[i][j] * normal, (of_bias[j] or 0) + g[i][j]
+      end
+    end
+    return of_x, of_weight, centres and of_bias or nil
+  end
+
+  local function compare(name, x, eps, tolerance, size)
+    local device, centres = x.device, name == "layer_norm"
+    gpu.use "cpu"
+    local g = array(x.shape, -1, 1, 2):astype "bf16"
+    local weight = array({ x.shape[2] }, 0.5, 2):astype "f32"
+    local want = { expected(x:totable(), g:totable(), weight:totable(), eps, centres) }
+    gpu.use(device)
+    local found = gradient(function(p)
+      local y = centres and p[1]:layer_norm(p[2], p[3], eps) or p[1]:rms_norm(p[2], eps)
+      return (y:astype "bf16" * g:to(device)):sum() + (size and 0 or p[1]:sum())
+    end, { x, weight:to(device), centres and gpu.zeros(#weight) or nil })
+    for k, values in ipairs(want) do
+      local own = found[k]:to("cpu"):astype "f64" - (k == 1 and not size and 1 or 0)
+      local options = { rtol = tolerance, atol = tolerance / (k == 1 and size or 1) }
+      assert(gpu.allclose(own, gpu.array(values, { dtype = "f64", device = "cpu" }), options), name .. " " .. k)
+    end
+  end
+
+  it("follow the formula for many short rows, a few long ones, and those too long for a tile", function()
+    compare("layer_norm", gpu.randn { 1203, 24 }, 0, 1e-4)
+    compare("layer_norm", gpu.randn { 45, 768 } + 3, 1e-5, 1e-4)
+    compare("rms_norm", gpu.randn({ 5, 3001 }, "bf16"), 0.5, 2e-2)
+    if gpu.device().id == "cpu" then compare("rms_norm", gpu.randn { 1, 140000 }, 1e-5, 1e-4) end
+  end)
+
+  it("follow it where the squares are out of range, or the mean hides the spread", function()
+    compare("layer_norm", gpu.randn { 3, 24 } * 1e25, 0, 1e-4, 1e25)
+    compare("layer_norm", gpu.randn { 3, 24 } * 1e-25, 0, 1e-4, 1e-25)
+    compare("layer_norm", gpu.randn { 3, 24 } + 1e5, 0, 1e-4, 1)
   end)
 end)
 

@@ -66,23 +66,31 @@ function helpers.softmax(x, inside, axes)
   return powers * (1 / powers:sum(axes))
 end
 
----@return Tile normal, Tile doubted
+---@return Tile normal, Tile scale, Tile doubted
 local function normalise(x, inside, axes, count, eps, centres)
   local mean = centres and gpu.where(inside, x, 0):sum(axes) / count
   if mean then x = x - mean end
   local square = gpu.where(inside, x * x, 0):sum(axes) / count + eps
-  local doubted = rows.is_out_of_range(square)
-  return x * gpu.rsqrt(square), mean and doubted | (mean * mean):gt(square * LARGEST_MEAN ^ 2) or doubted
+  local scale, doubted = gpu.rsqrt(square), rows.is_out_of_range(square)
+  return x * scale, scale, mean and doubted | (mean * mean):gt(square * LARGEST_MEAN ^ 2) or doubted
 end
 
 -- As in gpu.arrays.rows, a row whose squares are out of range, or whose mean hides its spread, is moved and scaled.
-local function careful_norm(x, inside, axes, count, eps, centres)
-  local normal, doubted = normalise(x, inside, axes, count, eps, centres)
-  if not doubted:any() then return normal end
+---@param x Tile
+---@param inside Tile
+---@param axes integer|integer[]
+---@param count integer
+---@param eps number
+---@param centres boolean
+---@return Tile normal, Tile scale by which each row has been multiplied
+function helpers.normalised(x, inside, axes, count, eps, centres)
+  local normal, scale, doubted = normalise(x, inside, axes, count, eps, centres)
+  if not doubted:any() then return normal, scale end
   x = centres and x / 2 - gpu.where(inside, x, -math.huge):max(axes) / 2 or x / 2
   local limit, size = x.dtype == "f64" and 2.0 ^ 1000 or 2.0 ^ 120, gpu.where(inside, x:abs(), 0):max(axes)
-  local scale = 1 / gpu.clamp(gpu.maximum(size, math.sqrt(math.abs(eps))), 1 / limit, limit)
-  return (normalise(x * scale, inside, axes, count, eps * scale * scale / 4, centres))
+  local first = 1 / gpu.clamp(gpu.maximum(size, math.sqrt(math.abs(eps))), 1 / limit, limit)
+  normal, scale = normalise(x * first, inside, axes, count, eps * first * first / 4, centres)
+  return normal, scale * first / 2
 end
 
 ---@param x Tile
@@ -91,7 +99,7 @@ end
 ---@param count integer
 ---@param eps number
 ---@return Tile
-function helpers.rms_norm(x, inside, axes, count, eps) return careful_norm(x, inside, axes, count, eps, false) end
+function helpers.rms_norm(x, inside, axes, count, eps) return (helpers.normalised(x, inside, axes, count, eps, false)) end
 
 ---@param x Tile
 ---@param inside Tile
@@ -99,6 +107,6 @@ function helpers.rms_norm(x, inside, axes, count, eps) return careful_norm(x, in
 ---@param count integer
 ---@param eps number
 ---@return Tile
-function helpers.layer_norm(x, inside, axes, count, eps) return careful_norm(x, inside, axes, count, eps, true) end
+function helpers.layer_norm(x, inside, axes, count, eps) return (helpers.normalised(x, inside, axes, count, eps, true)) end
 
 return helpers

@@ -179,6 +179,18 @@ local function laid_out(shares, first, shape)
   return total
 end
 
+-- The place of a recent share of just that region.
+---@param shares gradients.Share[]
+---@param region gradients.Region
+---@return integer?
+local function find_share(shares, region)
+  for k = #shares, math.max(#shares - MOST_PIECES, 1), -1 do
+    local own = shares[k].region
+    if own == region or own.dtype == region.dtype and regions.same(own, region) then return k end
+  end
+  return nil
+end
+
 ---@param shares gradients.Share[]
 ---@param region gradients.Region
 ---@param gradient gpu.Array
@@ -194,14 +206,18 @@ function cotangents.add(shares, region, gradient, is_final)
     gradient = common.summed_to(gradient, shape)
   end
   gradient = is_final and library.as(gradient, region.dtype) or fitted(gradient, region)
-  for k = #shares, math.max(#shares - MOST_PIECES, 1), -1 do
-    local share = shares[k]
-    if share.region == region or share.region.dtype == region.dtype and regions.same(share.region, region) then
-      share.gradient = sum_of(share.gradient, gradient)
-      return
-    end
-  end
-  shares[#shares + 1] = { region = region, gradient = gradient }
+  local place = find_share(shares, region)
+  if place then gradient = sum_of(shares[place].gradient, gradient) end
+  shares[place or #shares + 1] = { region = region, gradient = gradient }
+end
+
+-- Removes the share of just that region, if there is one, and gives its gradient.
+---@param shares gradients.Share[]
+---@param region gradients.Region
+---@return gpu.Array?
+function cotangents.withdraw(shares, region)
+  local place = find_share(shares, region)
+  return place and table.remove(shares, place).gradient
 end
 
 -- The gradient of a region, or nil if nothing has read it. If it `clears`, the region is then as if nothing had.

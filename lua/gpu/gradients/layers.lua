@@ -11,6 +11,7 @@ local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
 local recorded = require "gpu.gradients.recorded"
 local shifted_exponentials = require("gpu.library.statistics").shifted_exponentials
+local tapes = require "gpu.gradients.tapes"
 local watcher = require "gpu.gradients.watcher"
 
 local layers = {}
@@ -37,33 +38,52 @@ layers.softmax = {
   end,
 }
 
--- The gradients of x and of the weight. The normalised rows are computed again.
+local norm_kernel = recorded.define(function(job) return require("gpu.kernels.norm_backward").run(job) end)
+
+-- The same in array operations, which have derivatives themselves, and take rows of any width.
+---@param job gpu.NormBackward
+---@return gpu.Array, gpu.Array, gpu.Array
+local function plain_norm_backward(job)
+  local g, rows = floats(job.gradient), floats(job.x)
+  if job.centres then rows = rows - rows:mean(-1) end
+  local scale = gpu.rsqrt((rows * rows):mean(-1) + job.eps)
+  rows = rows * scale
+  local weighted = job.weight and g * job.weight or g
+  local along = weighted - rows * (weighted * rows):mean(-1)
+  local of_x = (job.centres and along - weighted:mean(-1) or along) * scale
+  return job.addend and of_x + job.addend or of_x, g * rows, g
+end
+
+-- The gradients of x, the weight and the bias. The normalised rows are computed again.
 ---@param call gradients.Call
 ---@param centres boolean
----@return gpu.Array, gpu.Array
-local function of_norm(call, centres, x, weight, eps)
-  local g, rows = floats(call.gradients[1]), floats(x)
-  local mean = centres and rows:mean(-1)
-  if mean then rows = rows - mean end
-  local scale = gpu.rsqrt((rows * rows):mean(-1) + (eps or 1e-5))
-  rows = rows * scale
-  local weighted = core.is_array(weight) and g * weight or g
-  local along = weighted - rows * (weighted * rows):mean(-1)
-  -- The weight's gradient is summed by another launch. With rows of its own, that reads x and no stored copy of them.
-  local again = (mean and floats(x) - mean or floats(x)) * scale
-  return (centres and along - weighted:mean(-1) or along) * scale, g * again
+---@return gpu.Array?, gpu.Array?, gpu.Array?
+local function of_norm(call, centres, x, weight, bias, eps)
+  local job =
+    { x = x, gradient = call.gradients[1], weight = weight or nil, eps = (eps or 1e-5) + 0.0, centres = centres }
+  job.wanted = { x = call.wants[x] ~= nil, weight = call.wants[weight] ~= nil, bias = call.wants[bias] ~= nil }
+  -- What a residual connection has given x so far is added on the way. In 16 bits that would round a running sum.
+  job.addend = job.wanted.x and core.element_bytes[x.dtype] >= 4 and tapes.withdraw(call, x) or nil
+  if watcher.is_tracked(job) or not require("gpu.kernels.norm_backward").suits(x) then
+    return plain_norm_backward(job)
+  end
+  local made = { norm_kernel(job) }
+  local of_x = job.wanted.x and table.remove(made, 1) or nil
+  local sums = made[1] and made[1]:sum(1, { keep = false })
+  return of_x, job.wanted.weight and sums[1] or nil, job.wanted.bias and sums[#sums] or nil
 end
 
 layers.layer_norm = {
-  backward = function(call, x, ...)
-    local _, weight, _, eps = operands.options_first(...)
-    local of_x, of_weight = of_norm(call, true, x, weight, eps)
-    return of_x, of_weight, call.gradients[1]
-  end,
+  widens = true,
+  backward = function(call, x, ...) return of_norm(call, true, x, select(2, operands.options_first(...))) end,
 }
 
 layers.rms_norm = {
-  backward = function(call, x, ...) return of_norm(call, false, x, select(2, operands.options_first(...))) end,
+  widens = true,
+  backward = function(call, x, ...)
+    local _, weight, eps = operands.options_first(...)
+    return of_norm(call, false, x, weight, nil, eps)
+  end,
 }
 
 layers.log_softmax = {

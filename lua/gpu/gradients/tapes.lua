@@ -30,6 +30,7 @@ local DEEPEST_TABLE = common.DEEPEST_TABLE
 ---@field composed (function|true)?
 --- It only moves, negates or sums the gradient, and reads nothing else. So a gradient that is held in 16 bits stays so.
 ---@field is_exact boolean?
+---@field widens boolean? it takes a gradient that is held in 16 bits as it is
 ---@field is_scripts boolean? its `backward` is, and so may write or free what other derivatives need
 ---@field is_elementwise boolean? set from the row
 ---@field writes boolean? its result is its first argument, which it overwrites whole
@@ -41,6 +42,7 @@ local DEEPEST_TABLE = common.DEEPEST_TABLE
 ---@field saved any[] what `forward` gave after the results
 ---@field wants table<gpu.Array, gradients.Region> has the arrays among the arguments whose gradients are needed
 ---@field line string as core.user_line gives it
+---@field memories table<lightuserdata, gradients.Memory> its tape's
 
 ---@class gradients.Entry: gradients.Call
 ---@field name string
@@ -300,6 +302,7 @@ function tapes.add_entry(name, rule, wanted, arguments, results, saved, operatio
       saved = saved or NONE,
       gradients = NONE,
       wants = wants,
+      memories = tape.memories,
     }
   end
 end
@@ -322,6 +325,15 @@ local function writes_since(entry)
     end
   end
   return found
+end
+
+-- Takes away the gradient that later calls have given a wanted argument, if any. The rule must add it to its own.
+---@param call gradients.Call
+---@param argument gpu.Array
+---@return gpu.Array?
+function tapes.withdraw(call, argument)
+  local region = call.wants[argument]
+  return cotangents.withdraw(call.memories[region.buffer].shares, region)
 end
 
 -- Walks an argument and its gradient together.
@@ -388,7 +400,8 @@ local function step_back(tape, entry, again)
     local gradient = cotangents.take(memory.shares, output.region, output.overwrites)
     if gradient and not output.place then common.fail_at(entry.line, "%s has no second derivative", entry.name) end
     if gradient then
-      entry.gradients[output.place] = entry.rule.is_exact and gradient or library.as(gradient, output.region.dtype)
+      local stays = entry.rule.is_exact or entry.rule.widens
+      entry.gradients[output.place] = stays and gradient or library.as(gradient, output.region.dtype)
     end
     if memory.regions[1] == output.region then tape.memories[output.region.buffer] = nil end
   end

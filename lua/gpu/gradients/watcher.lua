@@ -337,7 +337,8 @@ function watcher.call(name, f, composed_in, ...)
   end
 
   local rule = watcher.rule(name)
-  local composed = rule and (count > 1 or not (rule.backward or rule[1])) and rule.composed
+  -- A tape outside may come to track the gradient, even if it tracks no argument.
+  local composed = rule and (count > 1 or not wanted[stack[1]] or not (rule.backward or rule[1])) and rule.composed
   local takes_out = is_array(out) and rule and rule.takes_out and not composed and is_apart(out, arrays)
   if (is_array(out) or type(out) == "table") and not takes_out then
     return true, run_with_out(name, f, arguments)
