@@ -35,13 +35,8 @@ function model.new(config)
   return parameters
 end
 
--- GPT-2's GELU is x * gate(x). With a derivative of its own, the backward pass needs only x.
-local SCALE, CUBIC = math.sqrt(8 / math.pi), 0.044715
-local function gate(x) return gpu.sigmoid(SCALE * (x + CUBIC * x ^ 3)) end
-local gelu = gpu.differentiable(function(x) return x * gate(x) end, function(gradient, _, x)
-  local open = gate(x)
-  return gradient * (open + x * open * (1 - open) * SCALE * (1 + 3 * CUBIC * x ^ 2))
-end)
+-- GPT-2 has this approximation of gpu.gelu.
+local function gelu(x) return x * gpu.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x ^ 3)) end
 
 -- The mean loss of predicting each token of the rows from those before it.
 ---@param parameters table<string, gpu.Array>

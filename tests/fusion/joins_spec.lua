@@ -268,3 +268,28 @@ support.each_device("gpu.fuse", function(device)
     assert.matches("^2 launches\n  1%. .*joins_spec.lua:%d+%-%d+: 2 operations, 288 bytes; ", tostring(launches))
   end)
 end)
+
+support.each_device("large elementwise work", function()
+  it("writes over a temporary array that it is the last to read, and over no other", function()
+    if support.standin then return pending "the arrays are too large for the stand-in" end
+    local x = (gpu.arange(9 << 20, "i32") % 7):astype("f32"):reshape { 3, 3 << 20 }
+    -- Gives how many arrays like x a graph of it holds.
+    local function held(f)
+      local expected <close> = f(x:cumsum(1))
+      local fused, result = gpu.fuse(function() return f(x:cumsum(1)) end), nil
+      collectgarbage()
+      local before = gpu.memory().used
+      local graph <close> = gpu.capture(function() result = fused() end)
+      local count = (gpu.memory().used - before) // (4 * x.size)
+      graph:launch()
+      assert.is_true(result:eq(expected):all())
+      return count
+    end
+    assert.equal(1, held(function(t) return t * t + x[1] end))
+    assert.equal(2, held(function(t) return t + t:flip(1) end))
+    assert.equal(2, held(function(t) return t:flip(1) * 2 end))
+    held(function(t) return t:copy(t * t) + x[1] end)
+    held(function(t) return (t + x[1]):cumsum(1) + t end)
+    held(function(t) return (t + 1):cumsum(1) * (t + 2):cumsum(1) end)
+  end)
+end)

@@ -237,6 +237,73 @@ describe("gpu.grad", function()
     near({ 8 * 2 * 512 * 0.5 * (1 + t) * slope }, select(2, evaluate(x))[1]:slice(1, 1, 1), 1e-5)
   end)
 
+  it("keeps only the inputs of elementwise work, whatever its shape", function()
+    local x, w = gpu.full({ 2048, 8 }, 0.5), gpu.full({ 8, 8 }, 0.1)
+    -- The arrays like x that each layer adds to the memory of a graph. One is what the products read.
+    local function kept(f)
+      local function needed(layers)
+        local evaluate = gpu.grad(function(p)
+          local y = x
+          for _ = 1, layers do
+            y = f(gpu.matmul(y, p), gpu.matmul(y, p + 1)):reshape(x.shape)
+          end
+          return y:sum()
+        end)
+        collectgarbage()
+        local before = gpu.memory().used
+        local _ <close> = gpu.capture(function() evaluate(w) end)
+        return gpu.memory().used - before
+      end
+      return math.floor((needed(7) - needed(3)) / (4 * 4 * x.size) + 0.5)
+    end
+    local function gelu(v) return 0.5 * v * (1 + gpu.tanh(0.8 * (v + 0.04 * v ^ 3))) end
+    assert.equal(2, kept(function(a) return gelu(a + w[1]) end))
+    assert.equal(2, kept(function(a) return gelu(a:exp():reshape { 8, 256, 8 }):reshape(-1):sin() end))
+    assert.equal(3, kept(function(a, b) return gelu(a) * b:sin() * (a * b):exp() end))
+    assert.equal(2, kept(function(a, b) return gelu(0.5 * a + 0.1 * b) end))
+  end)
+
+  it("gives the same gradients where it computes again", function()
+    local wide = A({ 2, 2100 }, 0.1, 1, 1)
+    local function chain(v, steps)
+      for _ = 1, steps do
+        v = v + 0.1 * (v * v):sin()
+      end
+      return v
+    end
+    for _, f in ipairs {
+      function(a, b) return chain(a * wide, 9):cumsum(2):sin() * (b * wide):exp() end,
+      function(a, b)
+        local u, v = (a * wide):sort(2), (b + wide):sort(2)
+        return (u * v):tanh():flip(2):slice(2, 2) * (u + v):slice(2, 1, -2):sigmoid(), (u - v):exp():layer_norm(wide[1])
+      end,
+      function(a, b) -- what it is computed from changes before the backward pass
+        local u = (a + wide):sort(2)
+        local y = (u + b):sin()
+        u:fill(1)
+        return y * u
+      end,
+    } do
+      local function sums(a, b)
+        local y, z = f(a, b)
+        return y:mean(2), z and (z * z * wide):mean(2)
+      end
+      differences.check(sums, A { 2, 1 }, A({}, 0.5, 1))
+      differences.check_second(sums, A { 2, 1 }, A({}, 0.5, 1))
+    end
+  end)
+
+  it("finds the greatest element again, however the kernels round", function()
+    local x = A({ 64, 128 }, 0.5, 1):astype "bf16"
+    for _, f in ipairs { function(y) return y:max(2) end, function(y) return y:clamp(-9, 9):mean(2) end } do
+      local found = gradient_of(function(p) return f((x * 1.37):exp():sin() * x * p[2] + p[1]):sum() end, {
+        gpu.zeros({ 64, 1 }, "bf16"),
+        gpu.ones(128, "bf16"),
+      })
+      assert.same(gpu.ones({ 64, 1 }):totable(), found[1]:totable())
+    end
+  end)
+
   it("adds up many gradients of a narrow parameter in f32", function()
     local g = gradient_of(function(x)
       local total = 0

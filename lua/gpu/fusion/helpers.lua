@@ -83,7 +83,7 @@ end
 ---@param eps number
 ---@param centres boolean
 ---@return Tile normal, Tile scale by which each row has been multiplied
-function helpers.normalised(x, inside, axes, count, eps, centres)
+local function normalised(x, inside, axes, count, eps, centres)
   local normal, scale, doubted = normalise(x, inside, axes, count, eps, centres)
   if not doubted:any() then return normal, scale end
   x = centres and x / 2 - gpu.where(inside, x, -math.huge):max(axes) / 2 or x / 2
@@ -92,6 +92,7 @@ function helpers.normalised(x, inside, axes, count, eps, centres)
   normal, scale = normalise(x * first, inside, axes, count, eps * first * first / 4, centres)
   return normal, scale * first / 2
 end
+helpers.normalised = normalised
 
 ---@param x Tile
 ---@param inside Tile
@@ -99,7 +100,7 @@ end
 ---@param count integer
 ---@param eps number
 ---@return Tile
-function helpers.rms_norm(x, inside, axes, count, eps) return (helpers.normalised(x, inside, axes, count, eps, false)) end
+function helpers.rms_norm(x, inside, axes, count, eps) return (normalised(x, inside, axes, count, eps, false)) end
 
 ---@param x Tile
 ---@param inside Tile
@@ -107,6 +108,6 @@ function helpers.rms_norm(x, inside, axes, count, eps) return (helpers.normalise
 ---@param count integer
 ---@param eps number
 ---@return Tile
-function helpers.layer_norm(x, inside, axes, count, eps) return (helpers.normalised(x, inside, axes, count, eps, true)) end
+function helpers.layer_norm(x, inside, axes, count, eps) return (normalised(x, inside, axes, count, eps, true)) end
 
 return helpers

@@ -35,9 +35,13 @@ fusion.observer = nil
 local function run_launch(launch, arrays)
   local makes, frees = launch.makes, launch.frees
   for k = 1, #makes do
-    arrays[makes[k].number] = empty(makes[k].shape, makes[k].placement)
+    local made = makes[k]
+    arrays[made.number] = arrays[made.donor] or empty(made.shape, made.placement)
   end
   launch.run(arrays)
+  for k = 1, #makes do
+    if makes[k].donor then arrays[makes[k].donor] = nil end
+  end
   for k = 1, #frees do
     free(arrays[frees[k]])
     arrays[frees[k]] = nil

@@ -26,6 +26,7 @@ local LEAST_REPACKED = { cpu = 1 << 19, gpu = 1 << 22 } -- the work that is wort
 ---@field makes_results boolean? it gives its new buffers their memory itself
 ---@field is_extra boolean? a copy that the planner has added for those nodes
 ---@field run fun(arrays: gpu.Array[])
+---@field in_place { load: fusion.Buffer, store: fusion.Buffer }[]? pairs that it would let have the same memory
 ---@field program fusion.Program? if it may share a launch
 
 -- What steps may add to the plan.
@@ -105,7 +106,7 @@ end
 local function sole_call(group)
   local call, seen, count = group.nodes[1].call, {}, 0
   for _, node in ipairs(group.nodes) do
-    if node.call ~= call then return nil end
+    if node.call ~= call or node.is_redirected then return nil end
     count, seen[node] = count + (seen[node] and 0 or 1), true
   end
   local target = call.results[1] or call.targets[1]
@@ -176,6 +177,26 @@ local function is_elementwise(group)
   return not group.has_windows
 end
 
+-- For an elementwise group: the new buffers of which it reads each element only for the one in that place of another.
+local function find_in_place(group, loads)
+  local found, is_stored = {}, {}
+  for _, store in ipairs(group.stores) do
+    is_stored[store.value.buffer] = true
+  end
+  for _, store in ipairs(group.stores) do
+    local to = not store.buffer and store.value.buffer
+    for _, load in ipairs(to and to.is_new and loads or {}) do
+      local from = load.buffer
+      local is_alike = from.is_new and from.dtype == to.dtype and regions.size(from.shape) == regions.size(to.shape)
+      local is_read_once = #group.loads[from] == 1 and not is_stored[from]
+      if is_alike and is_read_once and group.same_access(load.access, store.value.access) then
+        found[#found + 1] = { load = from, store = to }
+      end
+    end
+  end
+  return found
+end
+
 ---@param group fusion.Group
 ---@param plan fusion.Additions
 function LAUNCHERS.group(group, plan)
@@ -212,6 +233,7 @@ function LAUNCHERS.group(group, plan)
     launch.run = function(arrays) kernel:launch(grid, bind(arrays, packed)) end
     launch.program = is_small and chosen.warps == tiles.USUAL_WARPS and program or nil
   end
+  if work > SMALL and is_elementwise(group) then launch.in_place = find_in_place(group, loads) end
   local seen = {}
   for _, load in ipairs(loads) do
     launch.reads[#launch.reads + 1] = not seen[load.window] and footprint_of(group, load.buffer, load.access) or nil

@@ -7,12 +7,14 @@ local join_epilogues = require "gpu.fusion.epilogues"
 local lower = require "gpu.fusion.rules"
 local place = require "gpu.fusion.planner"
 local regions = require "gpu.fusion.regions"
+local repeat_for_backward = require "gpu.fusion.repeating"
 local survey = require "gpu.fusion.survey"
 
 -- All that is kept of a launch. Calls are known by their positions.
 ---@class fusion.PlannedLaunch
 ---@field run fun(arrays: gpu.Array[])
----@field makes { number: integer, shape: integer[], placement: table }[] the buffers that get their memory before it
+--- The buffers that get their memory before it: new, or that of a `donor` which it is the last to read.
+---@field makes { number: integer, shape: integer[], placement: table, donor: integer? }[]
 ---@field frees integer[] those whose last use it is
 ---@field calls integer[] in order
 ---@field is_extra boolean? it only copies for them
@@ -57,6 +59,18 @@ local function summary_of(launch)
   }
 end
 
+-- The buffer whose memory the launch may write another into, since nothing needs it afterwards.
+---@param launch fusion.Launch
+---@param buffer fusion.Buffer
+---@param ending table<fusion.Buffer, fusion.Launch> the last use of each temporary one
+---@return fusion.Buffer?
+local function find_donor(launch, buffer, ending)
+  for _, pair in ipairs(launch.in_place or {}) do
+    if pair.store == buffer and ending[pair.load] == launch and ending[buffer] ~= launch then return pair.load end
+  end
+  return nil
+end
+
 -- A new buffer has memory from its first write to its last use. In a flush that is `partial` the script may still want
 -- any that was stored.
 ---@param plan fusion.Plan
@@ -64,23 +78,30 @@ end
 ---@param buffers fusion.Buffer[]
 ---@param partial boolean
 local function plan_memory(plan, launches, buffers, partial)
-  local last_uses = {}
+  local ending, planned, is_written = {}, {}, {}
   for k, launch in ipairs(launches) do
-    for _, x in ipairs(launch.reads) do
-      last_uses[x.buffer] = k
+    planned[launch] = plan[k]
+    for _, list in ipairs { launch.reads, launch.writes } do
+      for _, x in ipairs(list) do
+        local buffer = x.buffer
+        ending[buffer] = (buffer.is_scratch or not (buffer.is_wanted or partial)) and launch or nil
+      end
     end
+  end
+  for k, launch in ipairs(launches) do
     for _, x in ipairs(launch.writes) do
       local buffer = x.buffer
-      if buffer.is_new and not last_uses[buffer] and not launch.makes_results then
-        local placement = { dtype = buffer.dtype, device = buffer.device }
-        table.insert(plan[k].makes, { number = buffer.number, shape = buffer.shape, placement = placement })
+      if buffer.is_new and not is_written[buffer] and not launch.makes_results then
+        local made, donor = { number = buffer.number, shape = buffer.shape }, find_donor(launch, buffer, ending)
+        made.placement, made.donor = { dtype = buffer.dtype, device = buffer.device }, donor and donor.number
+        ending[donor or false] = nil
+        table.insert(plan[k].makes, made)
       end
-      last_uses[buffer], plan.on_gpu = k, plan.on_gpu or buffer.device ~= "cpu"
+      is_written[buffer], plan.on_gpu = true, plan.on_gpu or buffer.device ~= "cpu"
     end
   end
   for _, buffer in ipairs(buffers) do
-    local is_temporary = buffer.is_scratch or not (buffer.is_wanted or partial)
-    if is_temporary and last_uses[buffer] then table.insert(plan[last_uses[buffer]].frees, buffer.number) end
+    if ending[buffer] then table.insert(planned[ending[buffer]].frees, buffer.number) end
   end
 end
 
@@ -89,7 +110,7 @@ end
 ---@return fusion.Plan
 return function(partial, one_by_one)
   local compiled, buffers, calls = expressions.compiled, core.recorded()
-  local nodes = lower(buffers, calls, one_by_one)
+  local nodes = repeat_for_backward(buffers, lower(buffers, calls, one_by_one))
   survey(buffers, nodes)
   local steps = place(buffers, nodes)
   join_epilogues(steps)

@@ -183,6 +183,20 @@ local function store(node, value, joining, is_overwritten)
   note("writers", group, target, value)
 end
 
+-- Whether a product could store the node's result in place of its own, at no cost. It joins no group that reduces.
+---@param node fusion.Node
+---@return boolean
+local function could_end_product(node)
+  local target = node.targets[1].buffer
+  for _, x in ipairs(target.is_kept and node.inputs or {}) do
+    local buffer = type(x) == "table" and x.buffer
+    if buffer and buffer.is_new and buffer.writes[1].kind == "product" and buffer.reader_count == 1 then
+      return buffer.dtype == target.dtype and regions.size(buffer.shape) == node.size
+    end
+  end
+  return false
+end
+
 -- Has the first group that reads the result compute it, and store it too.
 ---@param node fusion.Node
 ---@return boolean, string? reason
@@ -197,6 +211,7 @@ local function join_reader(node)
   local group, value =
     first.step, --[[@as fusion.Group]]
     first.value --[[@as fusion.Value]]
+  if #group.reductions > 0 and could_end_product(node) then return false, "it joins the product before it instead" end
   local place = node.kind ~= "scatter" and group:place_in(value.access, target)
   if not (place and group:covers_grid(place)) then
     return false, "its result is stored, and the next kernel reads it shifted, in part or broadcast"
@@ -259,7 +274,7 @@ local function place_in_group(node, steps)
   local joined, reason = inline(node)
   if joined then return end
   local has_joined, last_reason = join_reader(node)
-  if has_joined or join_neighbour(node, steps) then return end
+  if has_joined or not could_end_product(node) and join_neighbour(node, steps) then return end
   local group = Group.new(node)
   steps[#steps + 1], group.time, group.reason = group, -#steps - 1, reason or last_reason
   assert(join_frame(node, group, group.frames[1].place), "a node fits a group of its own")

@@ -64,6 +64,14 @@ function regions.broadcast(region, shape)
   return { buffer = region.buffer, offset = region.offset, shape = shape, strides = strides }
 end
 
+-- The same part of another buffer.
+---@param region fusion.Region
+---@param buffer fusion.Buffer
+---@return fusion.Region
+function regions.moved(region, buffer)
+  return { buffer = buffer, offset = region.offset, shape = region.shape, strides = region.strides }
+end
+
 -- Of two regions of one buffer: whether they pair the same elements.
 ---@param a fusion.Region
 ---@param b fusion.Region

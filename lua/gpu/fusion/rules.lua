@@ -19,6 +19,7 @@ local THIN = 16 -- up to this many rows, each block of a product can afford to p
 ---@field targets fusion.Region[] those that it writes in place
 ---@field arguments any[]? unless it is opaque
 ---@field sources fusion.Region[]? if it is
+---@field is_backward boolean? it is part of a backward pass
 ---@field node_count integer
 
 -- A node of the kinds "map", "reduce", "row", "take", "cat" and "scatter" can be part of a tile kernel. Its regions

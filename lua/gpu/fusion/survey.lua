@@ -90,7 +90,7 @@ end
 return function(buffers, nodes)
   for _, buffer in ipairs(buffers) do
     buffer.writes, buffer.writes_passed, buffer.reader_count, buffer.elements_read = {}, 0, 0, 0
-    buffer.must_be_stored = buffer.is_wanted
+    buffer.must_be_stored = buffer.is_wanted or buffer.is_kept
   end
   for index, node in ipairs(nodes) do
     node.index, node.size = index, node.shape and regions.size(node.shape)

@@ -6,7 +6,6 @@ local core = require "gpu.core"
 local cotangents = require "gpu.gradients.cotangents"
 local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
-local repeating = require "gpu.gradients.repeating"
 
 local tapes = {}
 local memory_of, region_of, overlap = core.memory, core.region, common.overlap
@@ -47,7 +46,6 @@ local DEEPEST_TABLE = common.DEEPEST_TABLE
 ---@class gradients.Entry: gradients.Call
 ---@field name string
 ---@field rule gradients.Rule
----@field operation function?
 ---@field time integer
 ---@field arguments table packed
 ---@field arrays gpu.Array[] all that it holds
@@ -264,8 +262,7 @@ end
 ---@param arguments table
 ---@param results any[]
 ---@param saved any[]?
----@param operation function? which would make the call again
-function tapes.add_entry(name, rule, wanted, arguments, results, saved, operation)
+function tapes.add_entry(name, rule, wanted, arguments, results, saved)
   local line, arrays = core.user_line(), tapes.list_arrays(tapes.list_arrays({}, arguments), results)
   local extras = saved and tapes.list_arrays({}, saved) or NONE
   arguments, clock = snapshot(arguments, 0), clock + 1
@@ -292,7 +289,6 @@ function tapes.add_entry(name, rule, wanted, arguments, results, saved, operatio
     tape.entries[#tape.entries + 1] = {
       name = name,
       rule = rule,
-      operation = operation,
       line = line,
       time = clock,
       arguments = arguments,
@@ -375,14 +371,14 @@ end
 
 -- The gradients of the entry's arguments, by its rule.
 ---@return table
-local function derive(entry, again)
+local function derive(entry)
   local rule, arguments = entry.rule, entry.arguments
   if rule.backward then return { rule.backward(entry, table.unpack(arguments, 1, arguments.n)) } end
   local values, gradients = { entry.results[1], table.unpack(arguments, 1, arguments.n) }, {}
   -- A formula of several steps would round at each. A conversion that nothing uses costs nothing, but counts as a read.
   if rule.is_elementwise and not (rule.is_exact or spoiled) then
     for k = 1, arguments.n + 1 do
-      values[k] = widened(again(values[k]))
+      values[k] = widened(values[k])
     end
   end
   for k = 1, #rule do
@@ -393,7 +389,7 @@ local function derive(entry, again)
   return gradients
 end
 
-local function step_back(tape, entry, again)
+local function step_back(tape, entry)
   entry.gradients = {}
   for _, output in ipairs(entry.outputs) do
     local memory = output.memory
@@ -409,7 +405,7 @@ local function step_back(tape, entry, again)
   local outer_spoiled, outer_in_hand = spoiled, in_hand
   spoiled, in_hand = writes_since(entry), entry
   core.watch(spoiled ~= nil or stack[1] ~= nil or entry.rule.is_scripts == true)
-  local gradients = derive(entry, again)
+  local gradients = derive(entry)
   for k = 1, entry.arguments.n do
     hand_on(tape, entry, entry.arguments[k], gradients[k], PLACES[k], 1)
   end
@@ -425,11 +421,10 @@ function tapes.run_backward(tape, value, seed)
   stack[#stack], tape.known = nil, {}
   local region, entries = region_of(value), tape.entries
   if tapes.tracks(tape, region) then cotangents.add(tape.memories[region.buffer].shares, region, seed) end
-  local again = repeating.choose(entries, writes_since)
   local _ <close> = tapes.on_close(function() core.blame(nil) end)
   for k = #entries, 1, -1 do
     core.blame(entries[k].line:match "^(.*):(%d+): $")
-    step_back(tape, entries[k], again)
+    step_back(tape, entries[k])
     entries[k] = nil
   end
 end

@@ -96,7 +96,7 @@ local function run_by_rule(name, rule, f, wanted, arguments)
   if rule.forward then
     results, saved = given[1], table.move(given, 2, given.n, 1, {})
   end
-  tapes.add_entry(name, rule, wanted, arguments, results, saved, f)
+  tapes.add_entry(name, rule, wanted, arguments, results, saved)
   return table.unpack(results, 1, results.n)
 end
 

@@ -121,7 +121,7 @@ static void add_array(Record *record, const Operand *operand, bool is_seen) {
 static void add_call(lua_State *L, Record *record, const Call *call) {
   RESERVE(L, record->key, (call->end - call->first + 1) * (int)(sizeof(Operand) + 4 * sizeof(int64_t)));
   add_word(record, (int64_t)(uintptr_t)call->operation);
-  add_word(record, (call->end - call->results) << 16 | call->treatment);
+  add_word(record, (call->end - call->results) << 16 | call->is_backward << 8 | call->treatment);
   bool is_seen = call->treatment != TREAT_OPAQUE;
   for (const Operand *operand = record->operands.items + call->first; operand < record->operands.items + call->end;
        operand++) {

@@ -187,7 +187,7 @@ static int add_call(lua_State *L, Record *record, const Operation *operation, co
   RESERVE(L, record->operands, given->count + MOST_RESULTS);
   RESERVE(L, record->slots, given->array_count + MOST_RESULTS);
   int first = record->operands.count, results = first + given->count;
-  Call call = {operation, lesson->treatment, first, results, results, line, false};
+  Call call = {operation, lesson->treatment, first, results, results, line, record->blamed_line != 0, false};
   add_arguments(L, record, given, &record->operands.items[first]);
   for (int i = 0; i < lesson->result_count; i++) {
     if (lesson->targets[i] < 0)

@@ -55,6 +55,7 @@ typedef struct Call {
   Treatment treatment;
   int first, results, end; // among the operands: its arguments, and then its new results
   int line;
+  bool is_backward; // it is a derivative's
   bool done;
 } Call;
 

@@ -127,6 +127,7 @@ static void describe_call(lua_State *L, const Record *record, lua_Integer positi
   lua_pushstring(L, call->operation->name);
   lua_setfield(L, -2, "name");
   set_integer(L, "position", position);
+  if (call->is_backward) set_boolean(L, "is_backward", true);
   list_arrays(L, record, "results", call->results, call->end, true, true);
   list_arrays(L, record, "targets", call->first, call->results, true, is_seen);
   if (!is_seen) {
