@@ -85,6 +85,7 @@ static const Pass passes[] = {
     PASS(merge_rings,      WAITS,                                   0),
     PASS(allocate_shared,  BUFFERS | WAITS,                         ADDRESSES),
     PASS(place_barriers,   ADDRESSES,                               0),
+    PASS(count_divisions,  WAITS,                                   0),
     PASS(finish_plan,      PRODUCER | ADDRESSES,                    0),
 };
 // clang-format on

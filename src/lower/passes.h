@@ -44,6 +44,7 @@ void take_turns(Lowering *l);
 void merge_rings(Lowering *l);
 void allocate_shared(Lowering *l);
 void place_barriers(Lowering *l);
+void count_divisions(Lowering *l);
 void finish_plan(Lowering *l);
 
 // ---- Around them

@@ -95,6 +95,7 @@ local compound = {
   "for i@ = 1, <value> % 4 do <body> end",
   "for i@ = <value> % 5, 1, -2 do <body> end",
   "for i@ = 1, 3 do <body> end",
+  "do local n@ = <value> % 3 + 1; for i@ = <value> % 4, 4 do d = d + i@ // n@ * 5 + i@ % n@ <body> end end",
   "for i@ in ipairs { 5, 6 } do <body> end",
   "for i@ = 1, 2 do d = d + ({ 7, 9 })[i@] <body> end",
   "do local i@ = 0; while i@ < 3 and <test> do i@ = i@ + 1 <body> end end",
