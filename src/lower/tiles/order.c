@@ -8,6 +8,7 @@ typedef struct OrderSurvey {
   uint8_t *axes;     // by node: the block ids that its value depends on
   uint8_t *rising;   // likewise, those that it rises with
   int first, second; // the grid's fastest axis, and the one that makes bands with it or -1
+  int next;          // otherwise, the one that comes after it, or -1
   int largest;       // the elements of the access that chose `first`
   bool settled;      // by an mma, which counts for more than any access
 } OrderSurvey;
@@ -46,14 +47,20 @@ static void follow_mma(OrderSurvey *s, const Node *mma) {
   if (!only_a && !only_b) return;
   s->first = __builtin_ctz(only_a ? only_a : only_b);
   s->second = only_a && only_b ? __builtin_ctz(only_b) : -1;
+  s->next = -1;
   s->settled = true;
 }
 
-// The axis that moves the largest tile along its contiguous side goes fastest.
+// The axis that moves the largest tile along its contiguous side goes fastest, and then that of the side next to it.
 static void follow_access(OrderSurvey *s, const Node *access) {
   int inner = access_inner_axis(s->l, access), size = shape_size(work_shape(access));
   unsigned along = inner < 0 ? 0 : axes_of(s, access_coordinates(access)[inner]);
-  if (along && size >= s->largest) s->first = __builtin_ctz(along), s->largest = size;
+  if (!along || size < s->largest) return;
+  s->first = __builtin_ctz(along), s->largest = size;
+  int beside = inner ? inner - 1 : 1;
+  unsigned across = beside < view_rank(access_view(access)) ? axes_of(s, access_coordinates(access)[beside]) : 0;
+  across &= ~(1U << s->first);
+  s->next = across ? __builtin_ctz(across) : -1;
 }
 
 static void survey_node(OrderSurvey *s, const Node *node) {
@@ -83,12 +90,13 @@ static void survey_region(OrderSurvey *s, Region *region) {
 
 void choose_order(Lowering *l) {
   int nodes = l->kernel->node_count;
-  OrderSurvey s = {l, NEW(l->arena, uint8_t, nodes), NEW(l->arena, uint8_t, nodes), .second = -1};
+  OrderSurvey s = {l, NEW(l->arena, uint8_t, nodes), NEW(l->arena, uint8_t, nodes), .second = -1, .next = -1};
   survey_region(&s, l->kernel->body);
   int count = 0;
   l->order.axes[count++] = s.first;
   l->order.grouped = s.second >= 0;
-  if (l->order.grouped) l->order.axes[count++] = s.second;
+  int second = l->order.grouped ? s.second : s.next;
+  if (second >= 0) l->order.axes[count++] = second;
   for (int axis = 0; axis < GRID_RANK; axis++)
-    if (axis != s.first && axis != s.second) l->order.axes[count++] = axis;
+    if (axis != s.first && axis != second) l->order.axes[count++] = axis;
 }
