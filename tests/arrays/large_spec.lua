@@ -223,6 +223,17 @@ support.each_device("the kernels for large arrays", function()
     end
   end)
 
+  it("transpose to columns that lie in parts of vectors", function()
+    for _, columns in ipairs { 66, 20 } do
+      local x, row = plain.small({ columns, 72 }, "bf16"):transpose(), plain.small({ columns }, "bf16")
+      local values, terms = flat(x), flat(row)
+      for i, value in ipairs(values) do
+        values[i] = value + terms[(i - 1) % columns + 1]
+      end
+      same(values, x + row)
+    end
+  end)
+
   it("transpose four long rows", function()
     local x = plain.small({ 1500, 4 }, "f32"):transpose()
     same(flat(x), x:clone())

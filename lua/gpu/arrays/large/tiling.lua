@@ -124,15 +124,16 @@ local function is_dense(axes, k)
   return true
 end
 
--- The widest part of a vector in which all that are read along the rows lie, or 1.
+-- The widest part of a vector in which all that are read or written along one side lie, or 1.
 ---@param axes gpu.Axis[]
----@param first gpu.Axis of the rows
+---@param side integer
+---@param first gpu.Axis of that side
 ---@param side_of table<integer, integer> by operand
 ---@param vector integer
 ---@return integer
-local function widest_part(axes, first, side_of, vector)
-  for k, side in pairs(side_of) do
-    while side == ROWS and vector > 1 and not groups.has_vectors(axes, first, k, vector) do
+local function widest_part(axes, side, first, side_of, vector)
+  for k, own in pairs(side_of) do
+    while own == side and first.strides[k] ~= 0 and vector > 1 and not groups.has_vectors(axes, first, k, vector) do
       vector = vector // 2
     end
   end
@@ -175,7 +176,9 @@ function tiling.plan(axes, bytes, count, total)
 
   -- Transposing is bound by its instructions, so there a part of a vector is worth having too.
   local widths = { in_vectors[ROWS] and vector or 1, in_vectors[COLUMNS] and vector or 1 }
-  if transposing and not in_vectors[ROWS] then widths[ROWS] = widest_part(axes, rows[1], side_of, vector) end
+  for side, list in ipairs(transposing and lists or {}) do
+    if not in_vectors[side] then widths[side] = widest_part(axes, side, list[1], side_of, vector) end
+  end
 
   local plan = { groups = {}, paths = {}, sides = { 1, area } }
   for side, list in ipairs(lists) do
