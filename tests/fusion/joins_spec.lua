@@ -66,6 +66,21 @@ support.each_device("gpu.fuse", function(device)
     assert.equal(gpu.astype(200 / 3, "f32") + 2, gpu.astype(mixed[2] - 2, "f32") + 2)
   end)
 
+  it("shares a plane among the heads of a large array", function()
+    local length = 2801
+    local x = gpu.arange(length * 400):reshape({ length, 5, 80 }):permute { 2, 1, 3 }
+    local plane = gpu.arange(length * 80):reshape { length, 80 }
+    local got = in_launches(1, function() return gpu.cat({ x:slice(3, 41), -x:slice(3, 1, 40) }, 3) + plane end)
+    for _, i in ipairs { 1, 2, 9, length } do
+      expect(
+        got:slice(2, i, i),
+        function(h, _, j)
+          return (j <= 40 and 1 or -1) * ((i - 1) * 400 + (h - 1) * 80 + (j + 39) % 80 + 1) + (i - 1) * 80 + j
+        end
+      )
+    end
+  end)
+
   it("has shifted slices share their loads", function()
     local u = small({ 19, 45 }, "f32")
     local U = u:totable()

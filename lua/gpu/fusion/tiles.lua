@@ -2,7 +2,6 @@
 --
 -- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
 -- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
-local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
@@ -38,7 +37,7 @@ local WHOLE_IN_LOOP = 1024
 local MOST_STEPS, MOST_PARTS = 512, 2048 -- more steps would let a long sum drift
 local LANES, THREADS, MOST_WARPS, VECTOR = 32, 128, 16, 8
 local LONG_LOOP = 16384 -- the elements from which a block that loops gets more threads
-local LIGHT, MODERATE, HEAVY = 24, 32, 128 -- simple operations for each element
+local LIGHT, HEAVY = 24, 128 -- simple operations for each element
 local LITTLE_WORK, MUCH_WORK = 1 << 16, 1 << 20
 local SHORT, MOST_DOUBLINGS = 4, 24
 local TILES_A_CORE = 8
@@ -238,11 +237,16 @@ local function work_each(group, loads)
   return work
 end
 
-local function are_narrow(loads)
-  for _, load in ipairs(loads) do
-    if core.element_bytes[load.buffer.dtype] > 2 then return false end
+-- An outer axis along which an operand repeats whole planes, as a table of angles does along a model's heads.
+---@return integer?
+local function sharing_axis(order, loads)
+  for k = #order - 2, 1, -1 do
+    for _, load in ipairs(loads) do
+      local strides = load.access.strides
+      if strides[order[#order]] and strides[order[#order - 1]] and not strides[order[k]] then return order[k] end
+    end
   end
-  return true
+  return nil
 end
 
 -- Whether a loop should step along the axes that it can. That reads operands again, but from the cache, whereas a large
@@ -255,8 +259,7 @@ end
 -- The threads of a GPU's block, and the elements for each. More elements hide the wait for memory and share the cost of
 -- addresses and shuffles, but with much arithmetic they only use up registers, and take long to compile.
 ---@return integer threads, integer each
-local function block_for(group, chosen, held, run, loads)
-  local work = work_each(group, loads)
+local function block_for(group, chosen, held, run, work)
   if group.has_windows and #group.axes > 2 then return 2 * THREADS, 16 end
   if group.has_windows then return THREADS, 8 end
   local each, looped =
@@ -266,13 +269,12 @@ local function block_for(group, chosen, held, run, loads)
   end
   -- A few blocks take as long as one of their threads does.
   if group.part_axis and chosen.work <= LITTLE_WORK then return 4 * THREADS, 2 end
+  if #group.reductions == 0 and chosen.work <= LITTLE_WORK then return THREADS, 2 end
   if next(chosen.looped) then
     return THREADS * (looped >= LONG_LOOP and 4 or looped >= LONG_LOOP // 4 and 2 or 1), each
   end
   -- The fewer threads share a row, the fewer shuffles it takes; but a few rows need all the threads that they can get.
-  if held >= 256 and run == 1 and work <= MODERATE and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
-  -- Sixteen narrow elements are two accesses, which is too few to pay for an address on many axes.
-  if held == 1 and each == 16 and #group.axes > 2 and chosen.work >= MUCH_WORK and are_narrow(loads) then each = 32 end
+  if held >= 256 and run == 1 and work <= LIGHT and chosen.work >= MUCH_WORK then return THREADS // 2, 16 end
   return THREADS, #group.reductions > 0 and chosen.work < MUCH_WORK and min(each, 8) or each
 end
 
@@ -281,7 +283,7 @@ local function widest_side(extent, most)
   local best, least = most, math.huge
   for halvings = 0, 2 do
     local side = most >> halvings
-    local waste = cdiv(extent, side) * (side + 8)
+    local waste = cdiv(extent, side) * (side + 16)
     if waste < 0.9 * least then
       best, least = side, waste
     end
@@ -294,13 +296,23 @@ local function for_streaming(group, chosen, limits, loads, units)
   local order, sides = chosen.order, chosen.sides
   local innermost, on_gpu = order[#order], limits == ON_GPU
   local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
-  if wants_loop(group, limits, run, work_each(group, loads)) then
+  local work = work_each(group, loads)
+  if wants_loop(group, limits, run, work) then
     chosen.looped = set_of(loop_for(group.extents, reducings_of(group)) or {})
   end
   local held = hold_whole(group, chosen)
-  local threads, each = block_for(group, chosen, held, run, loads)
+  local threads, each = block_for(group, chosen, held, run, work)
   local left =
     max((on_gpu and each * threads or area_on_cpu(group, chosen, units)) // held, min(run, limits.whole // held), 1)
+  -- A thread's vectors then lie along that axis, and share a load. It takes more of them if many threads are padding.
+  local is_plain = on_gpu and #group.reductions == 0 and not group.has_windows
+  local shared = is_plain and each == 2 * VECTOR and chosen.work >= MUCH_WORK and sharing_axis(order, loads)
+  if shared then
+    local width = group.extents[innermost]
+    local is_padded = 4 * width <= 3 * side_for(group, chosen, innermost, widest_side(width, limits.widest))
+    sides[shared] = (is_padded and group.extents[shared] > 2) and 4 or 2
+    each, left = VECTOR * sides[shared], VECTOR * threads
+  end
   -- The innermost go first, until they make a run, and then those of the loop. On a GPU the last takes all that is
   -- left, which saves variants.
   local waiting, inner, neighbours = {}, #order + 1, 1
