@@ -122,6 +122,6 @@ clean:
 .PHONY: all prerequisites demo install uninstall clean
 .DELETE_ON_ERROR:
 -include tests/tests.mk tests/survival/survival.mk bench/bench.mk $(wildcard build/obj/*.d build/obj/*/*.d build/obj/*/*/*.d)
-include tools/lint.mk
+include tools/lint.mk src/private_lua.mk
 
 endif

@@ -36,7 +36,7 @@ def output(*command, **environment):
 
 def build(source, folder, *flags):
     product = Path(folder) / source.stem
-    output("cc", "-O2", *flags, "-o", product, source, "-ldl")
+    output("cc", "-O2", "-o", product, source, *flags, "-ldl")
     return product
 
 
@@ -89,6 +89,14 @@ def start(_):
         times = best_alternating({OURS: ours, "bare": bare}, 5)
     detail = f"{times[OURS] * 1e3:.0f} ms in all; a bare CUDA context takes {times['bare'] * 1e3:.0f} ms"
     return [Line("start", (times[OURS] - times["bare"]) * 1e3, "ms", at_most(50), config=detail)]
+
+
+@row("call", "costs")
+def call(_):
+    flags = f"-I{BENCH.parent / 'src'}", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lgputile"
+    with tempfile.TemporaryDirectory() as folder:
+        plain, lending = map(float, output(build(COSTS / "call.c", folder, *flags)).split())
+    return [Line("call", plain, "us", at_most(2)), Line("call, with an array", lending, "us", at_most(2))]
 
 
 @row("require", "costs")

@@ -4,11 +4,14 @@
  * gputile_open. All other functions take either kind of state, and load the module into it if need be.
  *
  * The functions that return int give 0 for success. Otherwise they leave Lua's stack as it was, and gputile_error says
- * what went wrong: none raises a Lua error. Use a state from one thread at a time; separate states share nothing.
+ * what went wrong: none raises a Lua error. Use a state from one thread at a time, but for gputile_interrupt;
+ * separate states share nothing.
  */
 #ifndef GPUTILE_H
 #define GPUTILE_H
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define GPUTILE_VERSION "0.1.0"
@@ -44,6 +47,10 @@ GPUTILE_API int gputile_sync(struct lua_State *L);
 
 /* The message of the latest failure, or "". It lasts until the next failure. */
 GPUTILE_API const char *gputile_error(struct lua_State *L);
+
+/* Where the script was at that failure, as "stack traceback:" and a line for each call; or "" if no script raised it,
+ * or Lua's memory ran out. It lasts as long as the message. */
+GPUTILE_API const char *gputile_traceback(struct lua_State *L);
 
 /* Element (i, j, ...), counted from 0, is i * strides[0] + j * strides[1] + ... elements after `data`. */
 typedef struct gputile_array {
@@ -81,10 +88,64 @@ GPUTILE_API int gputile_from_dlpack(struct lua_State *L, const char *name, struc
  * after the state is closed. Work on the tensor belongs on the stream of gputile_set_stream. */
 GPUTILE_API int gputile_to_dlpack(struct lua_State *L, const char *name, struct DLManagedTensorVersioned **tensor);
 
+enum { GPUTILE_NIL, GPUTILE_BOOLEAN, GPUTILE_INTEGER, GPUTILE_FLOAT, GPUTILE_STRING, GPUTILE_ARRAY };
+
+/* An argument or a result of gputile_call. Of an argument, only the fields of its type are read. */
+typedef struct gputile_value {
+  int32_t type;
+  int64_t integer;    /* an integer; or a boolean, which is false if 0 */
+  double number;      /* a float; a result that is an integer has its value here too */
+  const char *string; /* a result's is followed by a zero byte */
+  size_t length;      /* of the string; an argument's may be 0 if the string ends at its first zero byte */
+  gputile_array array;
+  void (*release)(void *context); /* for an argument that is an array; may be NULL */
+  void *context;
+} gputile_value;
+
+#define GPUTILE_MAX_VALUES 32
+
+/* Calls the script's function `name`, a global such as "draw" or a field such as "photo.develop". Results past `wanted`
+ * are dropped, and missing ones are nil, as all are after a failure. `results` may overlap `arguments`. Either count is
+ * at most GPUTILE_MAX_VALUES.
+ *
+ * An array among the arguments is the host's memory, lent without a copy for this call alone: a later use of it, or of
+ * a view or a graph made from it, is an error in the script. Memory on the CPU is the host's again when this returns.
+ * Work on a GPU's memory may still be queued then, ahead of what the host goes on to queue on the stream of
+ * gputile_set_stream. But given a `release`, this waits for that work. It calls release(context) once before it
+ * returns, even if it fails; `release` must not use the state.
+ *
+ * The strings and arrays among the results last until the next gputile_call returns, and may be passed to it; such an
+ * array is the script's own, and not lent. Arrays are ready to read as after gputile_describe. */
+GPUTILE_API int gputile_call(struct lua_State *L, const char *name, const gputile_value *arguments, int count,
+                             gputile_value *results, int wanted);
+
+/* Hands what the script and its kernels print to `write`, in place of standard output; NULL undoes that. Each `print`
+ * is one call, whose text ends with a newline. What the script writes to io.stdout comes in pieces. The text need not
+ * be followed by a zero byte. `write` is called on the thread that is using the state, from any function here up to
+ * gputile_close, and must not use the state. A host with a state of its own calls this before it loads scripts. */
+GPUTILE_API int gputile_set_output(struct lua_State *L, void (*write)(void *context, const char *text, size_t length),
+                                   void *context);
+
+/* Caps the bytes that the script's arrays may hold on `device`, or on each device if that is NULL; 0 lifts the cap.
+ * An array that would pass it, even once garbage is collected, is an error in the script. The host's own memory and
+ * Lua's tables and strings do not count. */
+GPUTILE_API int gputile_set_memory_limit(struct lua_State *L, const char *device, size_t bytes);
+
+#define GPUTILE_INTERRUPTED (-1)
+
+/* Stops the gputile_run or gputile_call that is under way, which gives GPUTILE_INTERRUPTED unless it was just
+ * ending. The script cannot
+ * catch that for good, and the state stays usable. Gives false, and does nothing, if none is under way. It may be
+ * called on any thread, also while the state closes, but not from a signal handler. It does not wait.
+ *
+ * It works by sending SIGURG to the script's thread. The first call installs a handler for that, which goes on to call
+ * the one before it. A thread unblocks SIGURG when it first runs a script. */
+GPUTILE_API bool gputile_interrupt(struct lua_State *L);
+
 /* Queues all further work for a CUDA device, such as "cuda:0", on `stream`, a CUstream or cudaStream_t, after the work
  * queued so far. The stream must last until it is replaced or the state is closed. At first it is NULL, CUDA's legacy
  * default stream. The streams of gpu.stream() are ordered with it wherever the host takes over or hands over: at this
- * call, around gputile_run, and when an array on the device is wrapped or described.
+ * call, around gputile_run and gputile_call, and when an array on the device is wrapped or described.
  *
  * gputile works in the context that is current when it first uses a device, if that context is on the device, and
  * otherwise in the device's primary context, which is the CUDA runtime's. */

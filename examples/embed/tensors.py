@@ -5,13 +5,14 @@ python3 tensors.py [path of libgputile.so]
 
 import ctypes
 import sys
-from ctypes import POINTER, PYFUNCTYPE, byref, c_char_p, c_int, c_void_p, py_object, pythonapi
+from ctypes import POINTER, PYFUNCTYPE, byref, c_char_p, c_int, c_size_t, c_void_p, py_object, pythonapi, string_at
 
 # A capsule points to its name, so these must last.
 UNUSED, USED = b"dltensor_versioned", b"used_dltensor_versioned"
 capsule_new = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", pythonapi))
 capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
 capsule_rename = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_SetName", pythonapi))
+Write = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
 
 class Script:
@@ -20,19 +21,24 @@ class Script:
     def __init__(self, library):
         self.lib = lib = ctypes.CDLL(library)
         lib.gputile_open.restype = c_void_p
-        lib.gputile_error.restype = c_char_p
-        lib.gputile_error.argtypes = lib.gputile_close.argtypes = [c_void_p]
+        lib.gputile_error.restype = lib.gputile_traceback.restype = c_char_p
+        lib.gputile_error.argtypes = lib.gputile_traceback.argtypes = lib.gputile_close.argtypes = [c_void_p]
         lib.gputile_run.argtypes = [c_void_p, c_char_p, c_char_p]
         lib.gputile_set_stream.argtypes = lib.gputile_from_dlpack.argtypes = [c_void_p, c_char_p, c_void_p]
         lib.gputile_to_dlpack.argtypes = [c_void_p, c_char_p, POINTER(c_void_p)]
+        lib.gputile_set_output.argtypes = [c_void_p, Write, c_void_p]
         self.state = lib.gputile_open()
+        # The script prints to sys.stdout, which a notebook shows. The callback must last as long as the state.
+        self.write = Write(lambda _, text, length: print(string_at(text, length).decode(errors="replace"), end=""))
+        self.check(lib.gputile_set_output(self.state, self.write, None))
 
     def close(self):
         self.lib.gputile_close(self.state)
 
     def check(self, status):
         if status != 0:
-            raise RuntimeError(self.lib.gputile_error(self.state).decode(errors="replace"))
+            lines = self.lib.gputile_error(self.state), self.lib.gputile_traceback(self.state)
+            raise RuntimeError(b"\n".join(lines).decode(errors="replace"))
 
     def set_stream(self, device, stream):
         self.check(self.lib.gputile_set_stream(self.state, device.encode(), stream))
@@ -69,8 +75,8 @@ def main():
     torch.testing.assert_close(y, expected)
     assert same.data_ptr() == x.data_ptr() and bool((x == 1).all())
     del y, same
+    script.run("print 'ok'")
     script.close()
-    print("ok")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ typedef struct CpuCode {
 static bool allocate(Buffer *buffer, Error *error) {
   CpuDevice *cpu = (CpuDevice *)buffer->device;
   if (!(buffer->data = cpu_heap_take(&cpu->heap, buffer->bytes))) return error_no_memory(error);
+  if (cpu->device.used + buffer->bytes + cpu->heap.idle_bytes > cpu->device.memory) cpu_heap_clear(&cpu->heap);
   if (!cpu->device.runtime->check || cpu_note_allocated(&cpu->memory, buffer->data, buffer->bytes)) return true;
   cpu_heap_give(&cpu->heap, buffer->data, buffer->bytes);
   return error_no_memory(error);

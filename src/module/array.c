@@ -27,6 +27,9 @@ static void check_pending(lua_State *L, int index, const Array *array) {
   array_push_owner(L, index);
   const char *chunk = (lua_getiuservalue(L, -1, 1), lua_tostring(L, -1)), *dtype = dtype_name(array->view.dtype);
   const char *shape = show_list(L, array->view.rank, array->view.shape);
+  if (owner->was_lent)
+    fail(L, "the host lent this %s array of shape %s for one call, which has ended: keep a:clone() instead", dtype,
+         shape);
   if (!owner->pending.device)
     fail(L, "this %s array of shape %s has been freed, or is a view of one that has", dtype, shape);
   fail(L,
@@ -92,6 +95,14 @@ void collect_if_due(lua_State *L, Device *device) {
   if (grown > LEAST_GARBAGE_BYTES && grown > device->settled && lua_gc(L, LUA_GCISRUNNING) == 1 &&
       grown / 1024 > HEAPS_OF_GARBAGE * (size_t)lua_gc(L, LUA_GCCOUNT))
     collect_garbage(L, device);
+}
+
+void collect_if_limited(lua_State *L) {
+  const Runtime *runtime = &module_of(L)->runtime;
+  for (int i = 0; i < runtime->device_count; i++) {
+    Device *device = runtime->devices[i];
+    if (device->whole_memory && device->held > device->settled) collect_garbage(L, device);
+  }
 }
 
 static Strided row_major_view(lua_State *L, DType dtype, int rank, const int64_t *shape) {

@@ -17,7 +17,8 @@ typedef struct Array {
   Strided view;
   Buffer **buffer; // the owner's `owned`, which is NULL once it has been freed; or this view's, once that has
   Buffer *owned;
-  bool is_tile; // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
+  bool is_tile;  // what a:load gives outside a kernel: read-only, and so is whatever is computed from it
+  bool was_lent; // to a gputile_call that has ended
   Pending pending;
 } Array;
 
@@ -63,6 +64,8 @@ void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift)
 void array_push_owner(lua_State *L, int index);
 // Before a buffer is added to the device.
 void collect_if_due(lua_State *L, Device *device);
+// Before the runtime takes buffers of its own. It cannot collect, and garbage may fill all that the host allows.
+void collect_if_limited(lua_State *L);
 // Pushes a row-major array of unset elements.
 Array *array_new(lua_State *L, Device *device, DType dtype, int rank, const int64_t *shape);
 // Likewise on the CPU, for the host to fill at once. It has memory even in a dry run.

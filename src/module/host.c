@@ -1,25 +1,18 @@
-// gputile.h, but for luaopen_gpu. Each function does its work in a protected call, so no Lua error reaches the host.
+// gputile.h's states, errors and arrays. Each function does its work in a protected call, so no Lua error reaches the
+// host.
+#include "module/host.h"
+
 #include <lualib.h>
 #include <string.h>
 
 #include "cuda/cuda.h"
-#include "gputile.h"
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
 #include "runtime/streams.h"
 #include "runtime/temporaries.h"
 
-static const char ERROR_KEY = 0; // its address is a key in the registry
-
-// The arguments of whichever function is running.
-typedef struct Request {
-  void (*work)(lua_State *L, const struct Request *request);
-  const char *name, *text;
-  const gputile_array *given;
-  gputile_array *wanted;
-  void (*release)(void *context);
-  void *pointer;
-} Request;
+// Their addresses are keys in the registry. A traceback is first noted, and kept once its error has reached the host.
+static const char ERROR_KEY = 0, TRACEBACK_KEY = 0, NOTED_KEY = 0;
 
 // Takes the request and the host's topmost value. Returns the topmost value that the work leaves.
 static int serve(lua_State *L) {
@@ -30,13 +23,25 @@ static int serve(lua_State *L) {
   return 1;
 }
 
+void note_traceback(lua_State *L) { lua_rawsetp(L, LUA_REGISTRYINDEX, &NOTED_KEY); }
+
+// Any step may fail, and leaves what the earlier ones have kept.
 static int keep_error(lua_State *L) {
+  if (lua_isstring(L, 1))
+    lua_pushvalue(L, 1);
+  else
+    lua_pushfstring(L, "(error object is a %s value)", luaL_typename(L, 1));
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &ERROR_KEY);
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &NOTED_KEY);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &TRACEBACK_KEY);
+  lua_pushnil(L);
+  note_traceback(L);
   luaL_tolstring(L, 1, NULL);
   lua_rawsetp(L, LUA_REGISTRYINDEX, &ERROR_KEY);
   return 0;
 }
 
-static int protect(lua_State *L, Request request, int results) {
+int protect(lua_State *L, Request request, int results) {
   if (!lua_checkstack(L, 3)) return LUA_ERRMEM;
   int top = lua_gettop(L);
   lua_pushcfunction(L, serve);
@@ -51,31 +56,34 @@ static int protect(lua_State *L, Request request, int results) {
   return status;
 }
 
-const char *gputile_error(lua_State *L) {
+static const char *kept_text(lua_State *L, const char *key) {
   if (!lua_checkstack(L, 1)) return "not enough memory";
-  lua_rawgetp(L, LUA_REGISTRYINDEX, &ERROR_KEY);
-  const char *message = lua_tostring(L, -1);
+  lua_rawgetp(L, LUA_REGISTRYINDEX, key);
+  const char *text = lua_tostring(L, -1);
   lua_pop(L, 1);
-  return message ? message : "";
+  return text ? text : "";
 }
 
-static const char *required(lua_State *L, const char *text, const char *what) {
+const char *gputile_error(lua_State *L) { return kept_text(L, &ERROR_KEY); }
+
+const char *gputile_traceback(lua_State *L) { return kept_text(L, &TRACEBACK_KEY); }
+
+const char *required(lua_State *L, const char *text, const char *what) {
   if (!text) fail(L, "%s is NULL", what);
   return text;
 }
 
-static Device *device_named(lua_State *L, const char *id) {
+Device *device_named(lua_State *L, const char *id) {
   lua_pushstring(L, required(L, id, "the device"));
   return check_device(L, lua_gettop(L));
 }
 
-// The host knows only of its own stream, so where it takes over or hands over, the script's streams meet that one.
 static void join_streams(lua_State *L, Device *device) {
   Error error;
   if (!device->lost && !streams_join(device, &error)) fail_with(L, &error);
 }
 
-static void join_all_streams(lua_State *L) {
+void join_all_streams(lua_State *L) {
   const Runtime *runtime = &module_of(L)->runtime;
   for (int i = 0; i < runtime->device_count; i++) join_streams(L, runtime->devices[i]);
 }
@@ -88,6 +96,9 @@ static void open_libraries(lua_State *L, const Request *request) {
   luaopen_gpu(L);
   lua_setglobal(L, "gpu");
   lua_warning(L, "@on", false);
+  // Now, before any script can keep the functions that these replace.
+  output_open(L);
+  interrupts_open(L);
 }
 
 lua_State *gputile_open(void) {
@@ -99,21 +110,6 @@ lua_State *gputile_open(void) {
 
 void gputile_close(lua_State *L) {
   if (L) lua_close(L);
-}
-
-static void run(lua_State *L, const Request *request) {
-  const char *source = required(L, request->text, "the source");
-  const char *chunk = lua_pushfstring(L, "=%s", request->name ? request->name : "script");
-  if (luaL_loadbufferx(L, source, strlen(source), chunk, "t")) lua_error(L);
-  dlpack_reclaim(module_of(L), false);
-  join_all_streams(L);
-  int status = lua_pcall(L, 0, 0, 0);
-  join_all_streams(L);
-  if (status != LUA_OK) lua_error(L);
-}
-
-int gputile_run(lua_State *L, const char *source, const char *name) {
-  return protect(L, (Request){.work = run, .text = source, .name = name}, 0);
 }
 
 // Inside a capture too, for the work before it: a host may be about to end the process.
@@ -138,9 +134,24 @@ int gputile_set_stream(lua_State *L, const char *device, void *stream) {
   return protect(L, (Request){.work = set_stream, .name = device, .pointer = stream}, 0);
 }
 
+static void set_memory_limit(lua_State *L, const Request *request) {
+  Runtime *runtime = &module_of(L)->runtime;
+  size_t bytes = *(const size_t *)request->pointer;
+  if (request->name) {
+    device_limit_memory(device_named(L, request->name), bytes);
+    return;
+  }
+  runtime->memory_limit = bytes;
+  for (int i = 0; i < runtime->device_count; i++) device_limit_memory(runtime->devices[i], bytes);
+}
+
+int gputile_set_memory_limit(lua_State *L, const char *device, size_t bytes) {
+  return protect(L, (Request){.work = set_memory_limit, .name = device, .pointer = &bytes}, 0);
+}
+
 // ---- Arrays
 
-static Strided check_description(lua_State *L, const gputile_array *given) {
+Strided check_description(lua_State *L, const gputile_array *given) {
   if (given->ndim < 0 || given->ndim > MAX_RANK) fail(L, "ndim is %d, and must be from 0 to %d", given->ndim, MAX_RANK);
   if (given->ndim && !given->shape) fail(L, "the shape is NULL");
   if (given->flags & ~GPUTILE_READ_ONLY) fail(L, "the flags %#x are unknown", given->flags & ~GPUTILE_READ_ONLY);
@@ -196,21 +207,34 @@ int gputile_from_dlpack(lua_State *L, const char *name, struct DLManagedTensorVe
   return protect(L, (Request){.work = from_dlpack, .name = name, .pointer = tensor}, name ? 0 : 1);
 }
 
-static const Array *hand_over(lua_State *L, const Request *request) {
-  if (request->name) lua_getglobal(L, request->name);
-  const Array *array = to_array(L, -1);
-  if (!array) fail(L, "%s is %s, not an array", request->name ? request->name : "the top value", show_value(L, -1));
+gputile_array hand_over(lua_State *L, const Array *array) {
   record_settle(L, module_of(L)); // the host may write to it too, and at any time
   array_await(L, module_of(L), array, true);
   if (array_device(array)->is_host) wait_to_read(L, array);
   join_streams(L, array_device(array));
   if (*array->buffer) buffer_stays_put(*array->buffer);
+  const Strided *view = &array->view;
+  return (gputile_array){.data = view->data,
+                         .device = array_device(array)->id,
+                         .dtype = dtype_name(view->dtype),
+                         .shape = view->shape,
+                         .strides = view->strides,
+                         .ndim = view->rank,
+                         .flags = view->read_only ? GPUTILE_READ_ONLY : 0};
+}
+
+static const Array *requested_array(lua_State *L, const Request *request) {
+  if (request->name) lua_getglobal(L, request->name);
+  const Array *array = to_array(L, -1);
+  if (!array) fail(L, "%s is %s, not an array", request->name ? request->name : "the top value", show_value(L, -1));
   return array;
 }
 
 static void to_dlpack(lua_State *L, const Request *request) {
   if (!request->pointer) fail(L, "the place for the tensor is NULL");
-  *(struct DLManagedTensorVersioned **)request->pointer = dlpack_lend(L, hand_over(L, request));
+  const Array *array = requested_array(L, request);
+  hand_over(L, array);
+  *(struct DLManagedTensorVersioned **)request->pointer = dlpack_lend(L, array);
 }
 
 int gputile_to_dlpack(lua_State *L, const char *name, struct DLManagedTensorVersioned **tensor) {
@@ -219,15 +243,7 @@ int gputile_to_dlpack(lua_State *L, const char *name, struct DLManagedTensorVers
 
 static void describe(lua_State *L, const Request *request) {
   if (!request->wanted) fail(L, "the array is NULL");
-  const Array *array = hand_over(L, request);
-  const Strided *view = &array->view;
-  *request->wanted = (gputile_array){.data = view->data,
-                                     .device = array_device(array)->id,
-                                     .dtype = dtype_name(view->dtype),
-                                     .shape = view->shape,
-                                     .strides = view->strides,
-                                     .ndim = view->rank,
-                                     .flags = view->read_only ? GPUTILE_READ_ONLY : 0};
+  *request->wanted = hand_over(L, requested_array(L, request));
 }
 
 int gputile_describe(lua_State *L, const char *name, gputile_array *array) {

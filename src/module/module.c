@@ -6,6 +6,7 @@
 #include "gputile.h"
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
+#include "module/host.h"
 #include "runtime/graph.h"
 
 static const char MODULE_KEY = 0, GPU_KEY = 0; // their addresses are keys in the registry
@@ -108,9 +109,9 @@ static void precede_exit(lua_State *L) {
   lua_settop(L, top);
 }
 
-static bool hook_changed(void *context) {
+static bool must_stop(void *context) {
   const Module *module = context;
-  return lua_gethook(module->main_thread) != module->hook;
+  return lua_gethook(module->main_thread) != module->hook || is_interrupted(module);
 }
 
 static void open_runtime(lua_State *L) {
@@ -119,7 +120,7 @@ static void open_runtime(lua_State *L) {
   lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
   module->main_thread = lua_tothread(L, -1);
   lua_pop(L, 1);
-  module->runtime.interrupted = hook_changed;
+  module->runtime.interrupted = must_stop;
   module->runtime.context = module;
   Error error;
   if (!runtime_open(&module->runtime, cpu_device_new, backends, &error)) fail_with(L, &error);

@@ -9,8 +9,9 @@
 // One for each Lua state. It is made first, so it is finalized after every array and kernel.
 typedef struct Module {
   Runtime runtime;
-  Device *current;    // NULL until one is chosen or needed
-  struct Loan *loans; // arrays that the host has as DLPack tensors
+  Device *current;               // NULL until one is chosen or needed
+  struct Loan *loans;            // arrays that the host has as DLPack tensors
+  struct Interrupts *interrupts; // NULL until a script is run through gputile.h
   lua_State *main_thread;
   lua_Hook hook;         // the main thread's, at the last launch
   struct Record *record; // of the innermost call of a fused function, or NULL

@@ -17,6 +17,7 @@ static int call_undone(lua_State *L, lua_CFunction body, bool always) {
   Runtime *runtime = &module_of(L)->runtime;
   Error error;
   if (!runtime_wait(runtime, &error)) fail_with(L, &error); // an earlier kernel's failure is not the body's
+  collect_if_limited(L);
   Graph *capture = runtime->capture;
   WorkTrace *trace = runtime->trace;
   lua_pushcfunction(L, body);

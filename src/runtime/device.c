@@ -5,6 +5,13 @@
 #include "runtime/graph.h"
 #include "runtime/streams.h"
 
+void device_limit_memory(Device *device, size_t bytes) {
+  size_t whole = device->whole_memory ? device->whole_memory : device->memory;
+  bool binds = bytes && bytes < whole;
+  device->memory = binds ? bytes : whole;
+  device->whole_memory = binds ? whole : 0;
+}
+
 bool device_report(Device *device, Error *error) {
   if (!device->trapped) return true;
   device->trapped = false;
@@ -32,7 +39,7 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
   Buffer *buffer = buffer_new(device, bytes, error);
   if (!buffer) return NULL;
   buffer->pinner = pinner;
-  bool fits = bytes <= device->memory;
+  bool fits = !bytes || bytes + (device->whole_memory ? device->used : 0) <= device->memory;
   if (!fits || (bytes && !(pinner ? pinner->ops->pin : device->ops->allocate)(buffer, error))) {
     buffer_delete(buffer);
     if (fits && !error->out_of_memory) return NULL;
@@ -40,6 +47,7 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
     error_set(error, "not enough %smemory on %s for %.1f MiB: arrays hold %.1f of its %.0f MiB",
               pinner ? "pinned " : "", device->id, (double)bytes / mebibyte, (double)device->used / mebibyte,
               (double)device->memory / mebibyte);
+    if (!fits && device->whole_memory) error_append(error, ", which is the limit that the host has set");
     error->out_of_memory = true;
     return NULL;
   }
@@ -63,6 +71,12 @@ void buffer_owe(Buffer *buffer, size_t bytes, void (*give_back)(void *to), void 
   buffer->device->held += bytes;
 }
 
+void buffer_recall(Buffer *buffer) {
+  buffer->recalled = true;
+  buffer->device->runtime->recalled++;
+  buffer_drop(buffer);
+}
+
 static void release(Buffer *buffer) {
   Device *device = buffer->device;
   if (buffer->pinner) {
@@ -79,7 +93,9 @@ void buffer_drop(Buffer *buffer) {
   Graph *capture = device->runtime->capture;
   if (--buffer->holders && capture) temporaries_note_drop(&capture->temporaries, buffer);
   if (buffer->holders) return;
-  if (buffer->borrowed) {
+  if (buffer->recalled) {
+    device->runtime->recalled--;
+  } else if (buffer->borrowed) {
     // Even with no callback, the host may take a freed array as leave to reuse its memory.
     device->ops->drain(device, true, &device->runtime->unheard);
     if (buffer->give_back) buffer->give_back(buffer->lender);

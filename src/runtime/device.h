@@ -116,9 +116,10 @@ struct Device {
   struct Streams *streams; // NULL if it has none
   bool is_host;            // the host can use its addresses
   char id[16], name[128];
-  char arch[16]; // such as "sm_90a"; empty for the CPU
-  Target target; // what that name stands for
-  size_t memory;
+  char arch[16];       // such as "sm_90a"; empty for the CPU
+  Target target;       // what that name stands for
+  size_t memory;       // no more than the host's limit
+  size_t whole_memory; // what that is without the limit; 0 if there is none
   int multiprocessors;
   size_t used, peak;         // by the buffers that it allocated
   size_t held;               // `used`, and what borrowed buffers will give back
@@ -130,6 +131,8 @@ struct Device {
   Error trap;
 };
 
+// Caps the bytes that its buffers may hold together. 0 lifts the cap.
+void device_limit_memory(Device *device, size_t bytes);
 // Fails, once, if a kernel has.
 bool device_report(Device *device, Error *error);
 // Waits for the current stream or for `all`, and reports.
@@ -146,6 +149,7 @@ struct Buffer {
   Accesses accesses;
   int slot;                    // where a record of gpu.fuse may have it
   bool borrowed;               // from the host
+  bool recalled;               // by the host, so no more work may use it
   void (*give_back)(void *to); // may be NULL
   void *lender;
   uint64_t temporary_mark; // these two are for temporaries.h
@@ -157,6 +161,8 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
 Buffer *buffer_borrow(Device *device, Error *error);
 // Has a borrowed buffer given back at its end, which makes its bytes worth collecting.
 void buffer_owe(Buffer *buffer, size_t bytes, void (*give_back)(void *to), void *lender);
+// Ends the loan of a borrowed buffer that owes nothing, whoever else holds it, and drops it. This does not wait.
+void buffer_recall(Buffer *buffer);
 static inline Buffer *buffer_hold(Buffer *buffer) { return buffer->holders++, buffer; }
 // NULL is allowed.
 void buffer_drop(Buffer *buffer);

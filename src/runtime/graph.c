@@ -111,7 +111,17 @@ static void merge(void *context) {
 
 bool graph_finish(Graph *graph, Error *error) { return arena_run(&graph->arena, merge, graph, error); }
 
+static bool uses_recalled(const Graph *graph) {
+  for (int i = 0; i < graph->recorded.count; i++)
+    for (int j = 0; j < graph->recorded.items[i].use_count; j++)
+      if (graph->recorded.items[i].uses[j].buffer->recalled) return true;
+  return false;
+}
+
 bool graph_launch(const Graph *graph, Runtime *runtime, Error *error) {
+  if (runtime->recalled && uses_recalled(graph))
+    return error_set(error, "this graph uses an array that the host lent for one call, which has ended: "
+                            "capture work on an array of the script's own, and copy to or from that");
   bool piecemeal =
       !graph->merged.count || runtime->capture || runtime->trace || runtime->profile.users || runtime->check;
   const Work *works = piecemeal ? graph->recorded.items : graph->merged.items;

@@ -92,23 +92,35 @@ static const Text *write_record(Formatter *formatter, const Record *record) {
   return &formatter->text;
 }
 
+void output_write(const Output *output, const char *text, size_t length) {
+  if (output->write)
+    output->write(output->context, text, length);
+  else
+    fwrite(text, 1, length, stdout);
+}
+
 static void write_prints(void *context) {
   RecordReader *delivery = context;
-  for (Record record = {0}; next_record(delivery->device->runtime, delivery->records, &record);) {
-    const Text *text = write_record(&delivery->formatter, &record);
-    fwrite(text->bytes, 1, text->length, stdout);
-    fputc('\n', stdout);
+  const Runtime *runtime = delivery->device->runtime;
+  Text *line = &delivery->formatter.text;
+  for (Record record = {0}; next_record(runtime, delivery->records, &record);) {
+    write_record(&delivery->formatter, &record);
+    text_add(line, "\n");
+    output_write(&runtime->output, line->bytes, line->length);
   }
 }
 
 static void deliver_prints(RecordReader *delivery) {
+  static const char DROPPED[] =
+      "gputile: the rest of this launch's prints were dropped: print less, or from fewer blocks\n";
+  const Output *output = &delivery->device->runtime->output;
+  bool is_standard = !output->write;
   Error error;
-  flockfile(stdout);
+  if (is_standard) flockfile(stdout);
   if (!arena_run(delivery->formatter.text.arena, write_prints, delivery, &error) ||
       delivery->records->used > delivery->records->capacity)
-    printf("gputile: the rest of this launch's prints were dropped: print less, or from fewer blocks\n");
-  fflush(stdout);
-  funlockfile(stdout);
+    output_write(output, DROPPED, strlen(DROPPED));
+  if (is_standard) fflush(stdout), funlockfile(stdout);
 }
 
 // A block may fail many checks, in any order, and then a trap. The earliest check in the program is the likely cause.

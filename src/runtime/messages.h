@@ -12,8 +12,10 @@ static inline size_t records_written(const Records *records) {
   return records->used < records->capacity ? records->used : records->capacity;
 }
 
-// `records` is in the host's memory and not empty. Prints go to standard output, and a trap to device->trap, unless an
-// earlier one waits there.
+void output_write(const Output *output, const char *text, size_t length);
+
+// `records` is in the host's memory and not empty. Prints go to the runtime's output, and a trap to device->trap,
+// unless an earlier one waits there.
 void messages_deliver(Device *device, RecordKind kind, const Records *records);
 
 enum { SCALAR_TEXT_BYTES = 32 };

@@ -65,6 +65,7 @@ void runtime_close(Runtime *runtime) {
 // ---- Finding devices
 
 void runtime_add_device(Runtime *runtime, Device *device) {
+  device_limit_memory(device, runtime->memory_limit);
   if (runtime->device_count < MAX_DEVICES)
     runtime->devices[runtime->device_count++] = device;
   else

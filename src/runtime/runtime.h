@@ -13,6 +13,12 @@ typedef struct WorkObserver {
   void (*note)(struct WorkObserver *observer, const Work *work);
 } WorkObserver;
 
+// Where prints go. Zeroed, that is standard output.
+typedef struct Output {
+  void (*write)(void *context, const char *text, size_t length);
+  void *context;
+} Output;
+
 struct Runtime {
   bool check, verify;  // GPUTILE_CHECK and GPUTILE_VERIFY
   bool report_profile; // GPUTILE_PROFILE
@@ -24,6 +30,10 @@ struct Runtime {
   int backend_count;
   Device *devices[MAX_DEVICES]; // the CPU, then the usable GPUs in the order in which they were found
   int device_count;
+
+  size_t memory_limit; // for devices that are yet to be found, or 0
+  int recalled;        // buffers that outlive their loan
+  Output output;
 
   Team *team; // NULL unless the process has joined others
 

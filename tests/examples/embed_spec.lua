@@ -7,7 +7,7 @@ local function works(command) return select(3, shell.run(command)) == 0 end
 
 support.each_device("a host", function(device)
   local path = shell.scratch()
-  local LINK = "-Lbuild -lgputile"
+  local LINK = "-Lbuild -lgputile -lpthread"
 
   local function check(command)
     assert.equal(
@@ -55,6 +55,37 @@ support.each_device("a host", function(device)
     if not works "rustc --version" then return pending "rustc is not installed" end
     shell.output("rustc --edition 2021 -D warnings -L build examples/embed/signal.rs -o " .. path "signal")
     check(path "signal")
+  end)
+
+  describe("with another Lua", function()
+    local PRIVATE = "build/libgputile-private.so"
+    local function lacks()
+      if support.sanitized then return FOREIGN end
+      if not works("test -e " .. PRIVATE) then return "the build found no static library of Lua's" end
+      if not works "luajit -v" then return "LuaJIT is not installed" end
+    end
+
+    it("in LuaJIT lends a picture through the FFI", function()
+      if lacks() then return pending(lacks()) end
+      check("luajit examples/embed/luajit.lua " .. PRIVATE)
+    end)
+
+    it("sees none of the private Lua, whose scripts have files but no modules in C", function()
+      if lacks() then return pending(lacks()) end
+      local symbols = shell.output("nm -D " .. PRIVATE)
+      assert.not_matches(" lua", symbols)
+      assert.matches(" T gputile_call\n", symbols)
+      local script = [[
+        assert(math.type(1) == "integer" and io.read "a" == "")
+        assert(select(2, package.loadlib("build/gpu.so", "luaopen_gpu")):find "cannot load modules in C")
+        io.stdout:write "ok\n"]]
+      local host = [[
+        local ffi = require "ffi"
+        ffi.cdef "void *gputile_open(void); int gputile_run(void *, const char *, const char *);"
+        local lib = ffi.load(%q, true)
+        os.exit(lib.gputile_run(lib.gputile_open(), %q, nil))]]
+      check("luajit -e " .. shell.quote(host:format(PRIVATE, script)))
+    end)
   end)
 
   if support.standin then return end -- which serves neither the CUDA runtime nor PyTorch

@@ -6,14 +6,44 @@ describe("gputile.h", function()
 
   lazy_setup(function()
     local flags = "-Isrc -Lbuild -Wl,-rpath,$PWD/build -lgputile $(pkg-config --cflags --libs lua5.4)"
-    for _, name in ipairs { "host", "guest" } do
-      shell.output(("cc -Wall -Werror tests/module/%s.c -o %s -pthread -ldl %s"):format(name, path(name), flags))
+    -- The first two know only the header as it was first released, like a program that has not been rebuilt.
+    for name, include in pairs { host = "-Itests/module/first", guest = "-Itests/module/first", control = "" } do
+      local command = "cc -Wall -Werror tests/module/%s.c -o %s -pthread -ldl %s %s"
+      shell.output(command:format(name, path(name), include, flags))
     end
   end)
 
   it("is C++ too, and needs no other header", function()
     local complaints = shell.output "c++ -Wall -Wextra -pedantic -fsyntax-only -x c++ src/gputile.h 2>&1"
     assert.equal("", complaints)
+  end)
+
+  it(
+    "keeps the name by which older programs load the library",
+    function() assert.matches("NEEDED +libgputile%.so%.0\n", shell.output("objdump -p " .. path "host")) end
+  )
+
+  support.each_device("a host in control", function(device)
+    for _, case in ipairs {
+      { "values", "passes values to a script's function, and takes its results" },
+      { "arrays", "lends arrays for one call" },
+      { "tracebacks", "is told where a script failed" },
+      { "output", "takes what scripts and kernels print", "back again\n" },
+      { "limit", "caps the memory of arrays" },
+      { "interrupts", "stops endless scripts and kernels from another thread" },
+      { "storm", "interrupts at any moment, and gets right results afterwards" },
+      { "own", "does all that in a state of its own" },
+    } do
+      it(case[2], function()
+        local command = "GPUTILE_DEVICE=%s timeout 200 %s %s 2>&1"
+        assert.equal((case[3] or "") .. "ok\n", shell.output(command:format(device, path "control", case[1])))
+      end)
+    end
+  end)
+
+  it("leaves coroutines as Lua has them", function()
+    local script = "tests/module/coroutines.lua"
+    assert.equal(shell.output("lua5.4 " .. script) .. "ok\n", shell.output(path "control" .. " file " .. script))
   end)
 
   support.each_device("a C host", function(device)
