@@ -22,11 +22,11 @@ local function load(folder)
   if not file then error("cannot read " .. problem, 0) end
   for line in file:lines() do
     number = number + 1
-    if number == 1 then line = line:gsub("^\u{feff}", "") end
-    local left, right = line:match "^(%S+) (%S+)\r?$"
+    local text = number == 1 and line:gsub("^\u{feff}", "") or line
+    local left, right = text:match "^(%S+) (%S+)\r?$"
     if left and ids[left .. right] then
       ranks[left .. " " .. right] = number
-    elseif line:find "%S" and not line:find "^#version" then
+    elseif text:find "%S" and not text:find "^#version" then
       error(("%s:%d: these are not two halves of a token in vocab.json"):format(path, number), 0)
     end
   end

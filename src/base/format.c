@@ -1,6 +1,7 @@
 #include "base/format.h"
 
 #include <ctype.h>
+#include <luaconf.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -143,4 +144,13 @@ void format_value(Formatter *formatter, const Printable *value) {
     else
       text_add(text, format, integer);
   }
+}
+
+const char *format_float(double value, char text[FLOAT_TEXT_BYTES]) {
+  int length = snprintf(text, FLOAT_TEXT_BYTES, LUA_NUMBER_FMT, value);
+#ifdef LUA_NUMBER_FMT_N // Lua 5.5 writes more digits where those do not give the number back
+  if (strtod(text, NULL) != value) length = snprintf(text, FLOAT_TEXT_BYTES, LUA_NUMBER_FMT_N, value);
+#endif
+  if (!text[strspn(text, "-0123456789")]) memcpy(text + length, ".0", sizeof ".0");
+  return text;
 }

@@ -20,6 +20,10 @@
 bool format_is_conversion(const char *text);
 void format_escape(Text *piece, const char *bytes, size_t length);
 
+enum { FLOAT_TEXT_BYTES = 32 };
+// As the tostring of the Lua that gputile is built for. Returns `text`.
+const char *format_float(double value, char text[FLOAT_TEXT_BYTES]);
+
 // A number or a boolean.
 typedef struct Printable {
   const char *text; // as tostring writes it

@@ -12,7 +12,7 @@
 
 static const char usage[] =
     "usage: gputile [options] [script [args]]\n"
-    "Runs Lua 5.4 with the gpu module loaded. With no script, opens a prompt.\n"
+    "Runs " LUA_VERSION " with the gpu module loaded. With no script, opens a prompt.\n"
     "\n"
     "  -e CODE       run CODE\n"
     "  -l [G=]MOD    require MOD into the global MOD, or G\n"
@@ -167,7 +167,7 @@ static void run_file(lua_State *L, const char *path) {
 }
 
 static void run_init(lua_State *L) {
-  const char *name = getenv("LUA_INIT_5_4") ? "=LUA_INIT_5_4" : "=LUA_INIT";
+  const char *name = getenv("LUA_INIT" LUA_VERSUFFIX) ? "=LUA_INIT" LUA_VERSUFFIX : "=LUA_INIT";
   const char *init = getenv(name + 1);
   if (!init) return;
   if (*init == '@')

@@ -192,10 +192,13 @@ static Values items_between(const Call *call, int bounds_index) {
 static Values run_unpack(const Call *call) { return items_between(call, 1); }
 
 static Values run_pack(const Call *call) {
-  Eval *e = call->e;
-  Table *table = table_of(e, call->arguments);
-  table_set(e, table, string_value(e, "n"), integer_value(e, call->arguments.count));
-  return one_value(e, table_value(table));
+  return one_value(call->e, table_value(table_pack(call->e, call->arguments)));
+}
+
+// The sizes are only hints.
+static Values run_create(const Call *call) {
+  if (!is_numeric(value_at(call->arguments, 0))) builtin_refuse(call, 0, "number");
+  return one_value(call->e, table_value(table_new(call->e)));
 }
 
 static Values run_concat(const Call *call) {
@@ -294,6 +297,7 @@ const Intrinsic base_builtins[] = {
     {"next", .run = run_next},
     {"table.unpack", .run = run_unpack},
     {"table.pack", .run = run_pack},
+    {"table.create", .run = run_create},
     {"table.insert", .run = run_insert},
     {"table.remove", .run = run_remove},
     {"table.move", .run = run_move},

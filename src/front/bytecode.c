@@ -1,4 +1,4 @@
-// Translates the instructions of Lua 5.4 into those of proto.h. Lua's lopcodes.h describes them.
+// Translates the instructions of Lua 5.4 or 5.5 into those of proto.h. Lua's lopcodes.h describes them.
 #include "front/bytecode.h"
 
 // clang-format off
@@ -7,13 +7,18 @@ typedef enum Opcode {
   BC_GETUPVAL, BC_SETUPVAL, BC_GETTABUP, BC_GETTABLE, BC_GETI, BC_GETFIELD,
   BC_SETTABUP, BC_SETTABLE, BC_SETI, BC_SETFIELD, BC_NEWTABLE, BC_SELF,
   BC_ADDI, BC_ADDK, BC_SUBK, BC_MULK, BC_MODK, BC_POWK, BC_DIVK, BC_IDIVK, BC_BANDK, BC_BORK, BC_BXORK,
-  BC_SHRI, BC_SHLI,
+  BC_SHRI, BC_SHLI, // 5.5 swaps these two, which add_binary does not tell apart
   BC_ADD, BC_SUB, BC_MUL, BC_MOD, BC_POW, BC_DIV, BC_IDIV, BC_BAND, BC_BOR, BC_BXOR, BC_SHL, BC_SHR,
   BC_MMBIN, BC_MMBINI, BC_MMBINK, BC_UNM, BC_BNOT, BC_NOT, BC_LEN, BC_CONCAT, BC_CLOSE, BC_TBC, BC_JMP,
   BC_EQ, BC_LT, BC_LE, BC_EQK, BC_EQI, BC_LTI, BC_LEI, BC_GTI, BC_GEI, BC_TEST, BC_TESTSET,
   BC_CALL, BC_TAILCALL, BC_RETURN, BC_RETURN0, BC_RETURN1,
   BC_FORLOOP, BC_FORPREP, BC_TFORPREP, BC_TFORCALL, BC_TFORLOOP,
-  BC_SETLIST, BC_CLOSURE, BC_VARARG, BC_VARARGPREP, BC_EXTRAARG,
+  BC_SETLIST, BC_CLOSURE, BC_VARARG,
+#if LUA_VERSION_NUM == 505
+  BC_GETVARG, BC_ERRNNIL, BC_VARARGPREP, BC_EXTRAARG,
+#else
+  BC_VARARGPREP, BC_EXTRAARG, BC_GETVARG, BC_ERRNNIL, // the last two never occur
+#endif
 } Opcode;
 // clang-format on
 
@@ -31,7 +36,7 @@ typedef struct Word {
 } Word;
 
 // A signed field is stored plus its bias.
-enum { B_BIAS = 127, BX_BIAS = 65535, JUMP_BIAS = (1 << 24) - 1, C_VALUES = 256 };
+enum { B_BIAS = 127, BX_BIAS = 65535, JUMP_BIAS = (1 << 24) - 1 };
 
 static Word unpack(uint32_t bits) {
   return (Word){.op = bits & 127,
@@ -46,6 +51,7 @@ static Word unpack(uint32_t bits) {
 typedef struct Translator {
   Arena *arena;
   const Bytecode *bytecode;
+  int parameter_count;
   int next;          // the word to take next. Lua's jumps count from here, and targets are words until all are taken.
   int open_register; // where Lua has the values of the last open list
   VECTOR(Instruction) code;
@@ -134,8 +140,10 @@ static void add_set_upvalue(Translator *t, Word w) {
 static void add_set_list(Translator *t, Word w) {
   Instruction *i = add(t, DO_SET_LIST);
   i->object = in_register(w.a);
-  i->list = list_read(t, w.a + 1, w.b ? w.b : -1);
-  i->items_before = w.c + (w.k ? take(t).ax * C_VALUES : 0);
+  int lent = IS_LUA_55 ? 2 : 0; // bits that B gives to C
+  int count = w.b & 255 >> lent, before = w.c << lent | w.b >> (8 - lent);
+  i->list = list_read(t, w.a + 1, count ? count : -1);
+  i->items_before = before + (w.k ? take(t).ax << (8 + lent) : 0);
 }
 
 // A tail call is a plain one, since Lua follows it with a RETURN of its results.
@@ -151,6 +159,15 @@ static void add_vararg(Translator *t, Word w) {
   Instruction *i = add(t, DO_VARARG);
   i->results = list_written(t, w.a, w.c - 1);
   if (i->results.open) i->first_clobbered = w.a;
+  if (w.k) i->source = in_register(w.b);
+}
+
+// 5.5 can name `...`, as a table in the register after the parameters. Where the function only reads its items, Lua
+// leaves the table unmade and uses GETVARG; here it is made all the same.
+static void add_vararg_table(Translator *t) {
+  bool is_used = t->bytecode->has_vararg_table;
+  for (int i = 0; i < t->bytecode->count; i++) is_used |= unpack(t->bytecode->words[i]).op == BC_GETVARG;
+  if (is_used) add_assignment(t, DO_PACK_VARARG, t->parameter_count);
 }
 
 // ---- Branches
@@ -191,8 +208,11 @@ static Instruction *add_for(Translator *t, InstructionKind kind, ForRegisters la
   return i;
 }
 
+// In 5.5 the first variable of a `for` cannot be assigned, so it serves as the index, or the control, itself.
 static Instruction *add_numeric(Translator *t, InstructionKind kind, int base, int target) {
   ForRegisters layout = {base, registers(base + 3, 1), .index = base, .limit = base + 1, .step = base + 2};
+  if (IS_LUA_55)
+    layout = (ForRegisters){base, registers(base + 2, 1), .index = base + 2, .limit = base, .step = base + 1};
   Instruction *i = add_for(t, kind, layout, target);
   i->first_clobbered = base + 3;
   return i;
@@ -205,14 +225,15 @@ static void add_numeric_start(Translator *t, Word w) {
   i->step = in_register(w.a + 2);
 }
 
-// The register after the control holds a value to close, which kernels ignore.
+// One of the first four registers holds a value to close, which kernels ignore.
 static ForRegisters generic_layout(Word call) {
-  return (ForRegisters){call.a, registers(call.a + 4, call.c), .iterator = call.a, .state = call.a + 1,
-                        .control = call.a + 2};
+  return (ForRegisters){call.a, registers(call.a + (IS_LUA_55 ? 3 : 4), call.c), .iterator = call.a,
+                        .state = call.a + 1, .control = call.a + (IS_LUA_55 ? 3 : 2)};
 }
 
 static void add_generic_start(Translator *t, Word w) {
   int call = t->next + w.bx;
+  if (IS_LUA_55) add_move(t, w.a + 3, in_register(w.a + 2));
   add_for(t, DO_GENERIC_START, generic_layout(unpack(t->bytecode->words[call])), call);
 }
 
@@ -247,10 +268,13 @@ static void translate_step(Translator *t) {
   case BC_SETUPVAL: add_set_upvalue(t, w); break;
 
   case BC_GETTABUP: add_get(t, DO_GET_INDEX, w.a, in_upvalue(w.b), constant(t, w.c)); break;
+  case BC_GETVARG:
   case BC_GETTABLE: add_get(t, DO_GET_INDEX, w.a, b, in_register(w.c)); break;
   case BC_GETI: add_get(t, DO_GET_INDEX, w.a, b, integer(w.c)); break;
   case BC_GETFIELD: add_get(t, DO_GET_INDEX, w.a, b, constant(t, w.c)); break;
-  case BC_SELF: add_get(t, DO_GET_METHOD, w.a, b, operand_c(t, w))->results.count = 2; break;
+  case BC_SELF:
+    add_get(t, DO_GET_METHOD, w.a, b, IS_LUA_55 ? constant(t, w.c) : operand_c(t, w))->results.count = 2;
+    break;
   case BC_SETTABUP: add_set(t, in_upvalue(w.a), constant(t, w.b), operand_c(t, w)); break;
   case BC_SETTABLE: add_set(t, a, b, operand_c(t, w)); break;
   case BC_SETI: add_set(t, a, integer(w.b), operand_c(t, w)); break;
@@ -291,15 +315,17 @@ static void translate_step(Translator *t) {
   case BC_CLOSURE: add_assignment(t, DO_CLOSURE, w.a)->child = &t->bytecode->children[w.bx]; break;
   case BC_CLOSE: add(t, DO_CLOSE)->first_closed = w.a; break;
   case BC_TBC: add(t, DO_REFUSE)->feature = "<close> variables"; break;
+  case BC_ERRNNIL: add(t, DO_REFUSE)->feature = "definitions of globals"; break;
 
-  case BC_VARARGPREP:      // it arranges Lua's stack
+  case BC_VARARGPREP: add_vararg_table(t); break;
   case BC_EXTRAARG: break; // the size of a new table
   default: add_binary(t, w.a);
   }
 }
 
 void bytecode_translate(Arena *arena, const Bytecode *bytecode, Proto *proto) {
-  Translator t = {arena, bytecode, .code = {NEW(arena, Instruction, bytecode->count), .capacity = bytecode->count}};
+  Translator t = {arena, bytecode, proto->parameter_count,
+                  .code = {NEW(arena, Instruction, bytecode->count), .capacity = bytecode->count}};
   // No jump lands, and no scope starts or ends, between the words of a step.
   int *pc_of_word = NEW(arena, int, bytecode->count + 1);
   while (t.next < bytecode->count) {

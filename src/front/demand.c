@@ -1,8 +1,6 @@
 // An attempt starts with arguments run-time and loops rolled. When it needs a value that is not known, the IR built so
 // far shows what that value depends on. Those numbers, extents and loops are marked, and the next attempt fixes or
 // unrolls them. Each restart marks something new, so this ends.
-#include <math.h>
-
 #include "front/eval.h"
 
 void spend(Eval *e, int steps) {
@@ -184,9 +182,8 @@ int64_t demand_integer(Eval *e, Value value, const char *what) {
   if (is_numeric(usable(e, value)) && is_scalar(value.node)) {
     const Node *known = demand_constant(e, value.node, what);
     Scalar number = known->at.constant;
-    lua_Integer whole;
     if (!dtype_is_float(known->type.dtype)) return number.i;
-    if (number.f == floor(number.f) && lua_numbertointeger(number.f, &whole)) return whole;
+    if (float_is_integer(number.f)) return (int64_t)number.f;
   }
   FAIL(e, "%s must be an integer, not %s", what, value_text(e, value));
 }

@@ -1,16 +1,17 @@
-// Reads a function in the format of Lua 5.4's lua_dump, which ldump.c defines. The bytes come from this very process,
-// so they are trusted and in the machine's own formats.
+// Reads a function in the format of lua_dump, which the ldump.c of Lua 5.4 or 5.5 defines. The bytes come from this
+// very process, so they are trusted and in the machine's own formats.
 #include <string.h>
 
 #include "front/bytecode.h"
 #include "front/map.h"
 
-enum { HEADER_BYTES = 32, ABSOLUTE_LINE = -128 };
+enum { HEADER_BYTES = IS_LUA_55 ? 41 : 32, ABSOLUTE_LINE = -128, FLAG_VARARG_TABLE = 2 };
 enum { TAG_FALSE = 1, TAG_TRUE = 17, TAG_INTEGER = 3, TAG_FLOAT = 19, TAG_SHORT_STRING = 4, TAG_LONG_STRING = 20 };
 
 typedef struct Reader {
   Arena *arena;
-  const uint8_t *next;
+  const uint8_t *start, *next;
+  VECTOR(const String *) strings; // 5.5 writes each once, and then its place in this list
 } Reader;
 
 static void read_bytes(Reader *r, void *into, size_t count) {
@@ -20,22 +21,32 @@ static void read_bytes(Reader *r, void *into, size_t count) {
 
 static int read_byte(Reader *r) { return *r->next++; }
 
-// Base 128, most significant first, with the high bit set on the last byte.
-static size_t read_size(Reader *r) {
-  size_t size = 0;
+// Base 128, most significant first. 5.4 sets the high bit of the last byte, and 5.5 that of the others.
+static uint64_t read_size(Reader *r) {
+  uint64_t size = 0;
   do size = size << 7 | (*r->next & 127);
-  while (*r->next++ < 128);
+  while (*r->next++ >> 7 == IS_LUA_55);
   return size;
 }
 
 static int read_int(Reader *r) { return (int)read_size(r); }
 
+// 5.5 aligns its arrays of 32-bit words.
+static void skip_padding(Reader *r) {
+  if (IS_LUA_55) r->next += -(size_t)(r->next - r->start) % sizeof(uint32_t);
+}
+
 static const String *read_string(Reader *r) {
-  size_t size = read_size(r);
-  if (!size) return NULL;
+  size_t size = read_size(r); // with a final zero byte, which only 5.5 writes
+  if (!size) {
+    int place = IS_LUA_55 ? read_int(r) : 0;
+    return place ? r->strings.items[place - 1] : NULL;
+  }
   char *bytes = arena_alloc(r->arena, size);
-  read_bytes(r, bytes, size - 1);
-  return arena_copy(r->arena, &(String){bytes, size - 1, hash_bytes(bytes, size - 1)}, sizeof(String));
+  read_bytes(r, bytes, IS_LUA_55 ? size : size - 1);
+  String *string = arena_copy(r->arena, &(String){bytes, size - 1, hash_bytes(bytes, size - 1)}, sizeof(String));
+  if (IS_LUA_55) PUSH(r->arena, r->strings, string);
+  return string;
 }
 
 static const char *read_name(Reader *r) {
@@ -46,6 +57,7 @@ static const char *read_name(Reader *r) {
 static void read_code(Reader *r, Bytecode *bytecode) {
   bytecode->count = read_int(r);
   bytecode->words = NEW(r->arena, uint32_t, bytecode->count);
+  skip_padding(r);
   read_bytes(r, bytecode->words, sizeof(uint32_t) * (size_t)bytecode->count);
 }
 
@@ -54,6 +66,10 @@ static Operand read_constant(Reader *r) {
   if (tag == TAG_FALSE || tag == TAG_TRUE) return (Operand){OPERAND_BOOLEAN, .number.i = tag == TAG_TRUE};
   if (tag == TAG_SHORT_STRING || tag == TAG_LONG_STRING) return (Operand){OPERAND_STRING, .string = read_string(r)};
   if (tag != TAG_INTEGER && tag != TAG_FLOAT) return (Operand){.kind = OPERAND_NIL};
+  if (tag == TAG_INTEGER && IS_LUA_55) {
+    uint64_t coded = read_size(r); // 0, -1, 1, -2, ... are 0, 1, 2, 3, ...
+    return (Operand){OPERAND_INTEGER, .number.i = (int64_t)(coded & 1 ? ~(coded >> 1) : coded >> 1)};
+  }
   Operand number = {.kind = tag == TAG_INTEGER ? OPERAND_INTEGER : OPERAND_FLOAT};
   read_bytes(r, &number.number, sizeof number.number);
   return number;
@@ -75,16 +91,26 @@ static void read_captures(Reader *r, Proto *proto) {
   }
 }
 
+// An entry of the list below, which has the pc and then the line.
+static int read_absolute_line(Reader *r) {
+  int entry[2];
+  if (IS_LUA_55)
+    read_bytes(r, entry, sizeof entry);
+  else
+    for (int i = 0; i < COUNT_OF(entry); i++) entry[i] = read_int(r);
+  return entry[1];
+}
+
 // Each instruction has a step from the line before. A list of absolute lines follows, for steps that ask for one.
 static void read_lines(Reader *r, Bytecode *bytecode, Proto *proto) {
   int count = read_int(r);
   const int8_t *steps = (const int8_t *)r->next;
   r->next += count;
-  read_int(r); // the length of that list
+  int absolute_count = read_int(r);
+  if (absolute_count) skip_padding(r);
   bytecode->lines = NEW(r->arena, int, bytecode->count);
   for (int pc = 0, line = proto->source.line; pc < count; pc++) {
-    if (steps[pc] == ABSOLUTE_LINE) read_int(r); // the pc again
-    line = steps[pc] == ABSOLUTE_LINE ? read_int(r) : line + steps[pc];
+    line = steps[pc] == ABSOLUTE_LINE ? read_absolute_line(r) : line + steps[pc];
     bytecode->lines[pc] = line;
   }
   if (!count) proto->source.chunk = proto->source.path = NULL;
@@ -102,26 +128,32 @@ static void read_names(Reader *r, Proto *proto) {
   for (int i = 0, count = read_int(r); i < count; i++) proto->captures[i].name = read_name(r);
 }
 
-static void read_header(Reader *r, Proto *proto) {
-  size_t source_size = read_size(r);
-  r->next += source_size ? source_size - 1 : 0;
+// It may be the chunk's whole text, so it is not copied.
+static void skip_source(Reader *r) {
+  size_t size = read_size(r);
+  r->next += size ? size - 1 : 0;
+}
+
+static void read_header(Reader *r, Bytecode *bytecode, Proto *proto) {
   proto->source.line = read_int(r);
   read_int(r); // the last line
   proto->parameter_count = read_byte(r);
-  read_byte(r); // whether it takes `...`
+  bytecode->has_vararg_table = read_byte(r) & FLAG_VARARG_TABLE;
   proto->register_count = read_byte(r);
 }
 
 static void read_function(Reader *r, Proto *proto, const Where *source) {
   Bytecode bytecode;
   proto->source = *source;
-  read_header(r, proto);
+  if (!IS_LUA_55) skip_source(r);
+  read_header(r, &bytecode, proto);
   read_code(r, &bytecode);
   read_constants(r, &bytecode);
   read_captures(r, proto);
   int child_count = read_int(r);
   bytecode.children = NEW(r->arena, Proto, child_count);
   for (int i = 0; i < child_count; i++) read_function(r, &bytecode.children[i], source);
+  if (IS_LUA_55) read_string(r); // the source, whose place in the list of strings a constant may name
   read_lines(r, &bytecode, proto);
   read_names(r, proto);
 
@@ -131,6 +163,7 @@ static void read_function(Reader *r, Proto *proto, const Where *source) {
 
 Proto *proto_read(Arena *arena, const char *dump, const Where *source) {
   Proto *proto = NEW(arena, Proto, 1);
-  read_function(&(Reader){arena, (const uint8_t *)dump + HEADER_BYTES}, proto, source);
+  const uint8_t *start = (const uint8_t *)dump;
+  read_function(&(Reader){arena, start, .next = start + HEADER_BYTES}, proto, source);
   return proto;
 }

@@ -115,6 +115,18 @@ static void get_method(Eval *e, const Instruction *i) {
   set_list(e, i->results, VALUES(operate_index(e, object, value_of(e, i->key)), object));
 }
 
+static Values varargs(Eval *e, Operand source) {
+  if (source.kind == OPERAND_NONE) return e->frame->varargs;
+  Table *table = value_of(e, source).table;
+  Value field = table_field(e, table, "n");
+  bool is_integer = is_numeric(field) && !dtype_is_float(field.node->type.dtype);
+  int64_t count = is_integer ? demand_integer(e, field, "the 'n' of a vararg table") : -1;
+  if (count < 0 || count > MAX_HOST_READS) FAIL(e, "vararg table has no proper 'n'");
+  Values items = new_values(e, (int)count);
+  for (int i = 0; i < items.count; i++) items.items[i] = table_fetch(e, table, integer_value(e, i + 1));
+  return items;
+}
+
 static void step(Eval *e, const Instruction *i) {
   int result = i->results.first;
   switch (i->kind) {
@@ -135,7 +147,8 @@ static void step(Eval *e, const Instruction *i) {
   case DO_LENGTH: set(e, result, operate_length(e, value_of(e, i->source))); break;
   case DO_CONCAT: set(e, result, concatenate(e, i->list)); break;
   case DO_CALL: set_list(e, i->results, eval_call(e, value_of(e, i->callee), get_list(e, i->list))); break;
-  case DO_VARARG: set_list(e, i->results, e->frame->varargs); break;
+  case DO_VARARG: set_list(e, i->results, varargs(e, i->source)); break;
+  case DO_PACK_VARARG: set(e, result, table_value(table_pack(e, e->frame->varargs))); break;
   case DO_CLOSURE: set(e, result, make_closure(e, i->child)); break;
   case DO_CLOSE: close_variables(e, i->first_closed); break;
   default: FAIL(e, "a kernel cannot have %s", i->feature);

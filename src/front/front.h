@@ -32,6 +32,9 @@ bool front_is_library(const Front *front);
 // Pushes "file:line: " for the innermost call on the stack that the user wrote, or "" if there is none.
 void push_user_line(lua_State *L);
 
+// Whether one of Lua's integers has this value.
+static inline bool float_is_integer(double x) { return x >= -0x1p63 && x < 0x1p63 && x == (double)(int64_t)x; }
+
 // What to write in place of an option that is not among `keys`, such as "; give the axis ...", or "".
 const char *option_advice(const char *key, const char *keys);
 

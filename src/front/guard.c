@@ -26,7 +26,7 @@ static int add_code(lua_State *L, const void *bytes, size_t length, void *contex
   if (code->length + length > sizeof code->pending) flush_code(code);
   if (length > sizeof code->pending) {
     code->hash = hash_pair(code->hash, hash_bytes(bytes, length));
-  } else {
+  } else if (length) { // Lua 5.5 ends with a null pointer
     memcpy(code->pending + code->length, bytes, length);
     code->length += length;
   }

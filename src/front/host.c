@@ -119,7 +119,7 @@ static Value adopt_array(Eval *e, const Origin *origin, const Strided *array) {
 static int add_to_dump(lua_State *L, const void *bytes, size_t length, void *dump) {
   (void)L;
   Text *text = dump;
-  if (text->bytes) memcpy(text->bytes + text->length, bytes, length);
+  if (text->bytes && length) memcpy(text->bytes + text->length, bytes, length);
   text->length += length;
   return 0;
 }
@@ -130,7 +130,7 @@ static Proto *find_proto(Eval *e, uint64_t outline) {
   Proto *proto = map_find(&compile->protos, outline);
   if (proto) return proto;
   lua_State *L = compile->L;
-  Text dump = {0}; // measured first, so that no allocation can fail within lua_dump
+  Text dump = {0}; // measured first, so that the arena cannot fail within lua_dump
   lua_dump(L, add_to_dump, &dump, false);
   dump = (Text){.bytes = arena_alloc(e->scratch, dump.length)};
   lua_dump(L, add_to_dump, &dump, false);

@@ -103,7 +103,8 @@ typedef enum InstructionKind {
   DO_LENGTH,      // results = #source
   DO_CONCAT,      // results = list[1] .. list[2] ...
   DO_CALL,        // results = callee(list)
-  DO_VARARG,      // results = ...
+  DO_VARARG,      // results = ..., which are the items of the source if there is one
+  DO_PACK_VARARG, // results = table.pack(...)
   DO_CLOSURE,     // results = a closure of child
   DO_CLOSE,       // the variables from first_closed up go out of scope
   DO_REFUSE,      // it needs a feature that kernels lack

@@ -100,8 +100,7 @@ static Value normal_key(Eval *e, Value key) {
   Scalar value = known->at.constant;
   if (known->type.dtype == DTYPE_BOOL) return boolean_value(e, value.i);
   if (!dtype_is_float(known->type.dtype)) return integer_value(e, value.i);
-  lua_Integer whole;
-  if (value.f == floor(value.f) && lua_numbertointeger(value.f, &whole)) return integer_value(e, whole);
+  if (float_is_integer(value.f)) return integer_value(e, (int64_t)value.f);
   return node_value(ir_float(&e->b, value.f));
 }
 
@@ -133,6 +132,12 @@ Table *table_of(Eval *e, Values items) {
   Table *table = table_new(e);
   for (int i = 0; i < items.count; i++) table_set(e, table, integer_value(e, i + 1), items.items[i]);
   table->border = items.count;
+  return table;
+}
+
+Table *table_pack(Eval *e, Values items) {
+  Table *table = table_of(e, items);
+  table_set(e, table, string_value(e, "n"), integer_value(e, items.count));
   return table;
 }
 

@@ -47,6 +47,8 @@ struct Table {
   int stand_in_depth; // 0 unless it is such a table
 };
 
+// As table.pack makes.
+Table *table_pack(Eval *e, Values items);
 // The field for a key that is known and normalised. Without `create`, it is NULL if the kernel's table never had one.
 Field *table_find(Eval *e, Table *table, Value key, bool create);
 // As table_get, but it may give an optional.

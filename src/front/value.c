@@ -51,8 +51,7 @@ static const char *constant_text(Eval *e, const Node *constant) {
   if (dtype == DTYPE_BOOL) return value.i ? "true" : "false";
   if (dtype == DTYPE_U64) return arena_format(e->scratch, "%llu", (unsigned long long)value.i);
   if (!dtype_is_float(dtype)) return arena_format(e->scratch, "%lld", (long long)value.i);
-  const char *text = arena_format(e->scratch, LUA_NUMBER_FMT, value.f);
-  return text[strspn(text, "-0123456789")] ? text : arena_format(e->scratch, "%s.0", text);
+  return format_float(value.f, arena_alloc(e->scratch, FLOAT_TEXT_BYTES));
 }
 
 typedef struct Joiner {

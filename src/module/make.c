@@ -1,6 +1,7 @@
 // New arrays, from a shape, a table or bytes.
 #include <string.h>
 
+#include "front/front.h"
 #include "module/array.h"
 
 typedef struct Placement {
@@ -159,8 +160,8 @@ static void read_element(lua_State *L, TableReader *reader) {
   Element element = check_element(L, -1, dtype);
   DType part = dtype_is_complex(dtype) ? dtype_of_parts(dtype) : dtype;
   if (reader->exactly && dtype_is_float(part) && lua_isinteger(L, -1)) {
-    lua_Integer held;
-    if (!lua_numbertointeger(scalar_read(part, element.bytes).f, &held) || held != lua_tointeger(L, -1))
+    double held = scalar_read(part, element.bytes).f;
+    if (!float_is_integer(held) || (int64_t)held != lua_tointeger(L, -1))
       fail(L, "%s cannot hold the integer %s: name a dtype that can, such as \"i64\", or write a float to round it",
            dtype_name(dtype), show_value(L, -1));
   }

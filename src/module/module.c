@@ -7,6 +7,7 @@
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
 #include "module/host.h"
+#include "module/requirements.h"
 #include "runtime/graph.h"
 
 static const char MODULE_KEY = 0, GPU_KEY = 0; // their addresses are keys in the registry
@@ -219,8 +220,8 @@ static void push_gpu(lua_State *L) {
 }
 
 int luaopen_gpu(lua_State *L) {
+  check_host_lua(L);
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &GPU_KEY) == LUA_TNIL) {
-    luaL_checkversion(L);
     push_gpu(L);
     lua_pushvalue(L, -1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &GPU_KEY);

@@ -9,7 +9,7 @@
 #include "base/format.h"
 #include "runtime/program.h"
 
-enum { LUA_DIGITS = 14, LONGEST_CONVERTED = 1 << 24, LONGEST_FAILURE = 1400 };
+enum { MOST_DIGITS = 14, LONGEST_CONVERTED = 1 << 24, LONGEST_FAILURE = 1400 };
 
 const char *scalar_text(DType dtype, Scalar value, char text[SCALAR_TEXT_BYTES]) {
   if (dtype == DTYPE_BOOL) return value.i ? "true" : "false";
@@ -20,14 +20,12 @@ const char *scalar_text(DType dtype, Scalar value, char text[SCALAR_TEXT_BYTES])
   if (isnan(value.f)) return "nan";
   double shown = value.f;
   bool exact = dtype == DTYPE_F64 || (value.f == floor(value.f) && fabs(value.f) < 1e14);
-  for (int digits = 1; !exact && digits < LUA_DIGITS; digits++) {
+  for (int digits = 1; !exact && digits < MOST_DIGITS; digits++) {
     snprintf(text, SCALAR_TEXT_BYTES, "%.*g", digits, value.f);
     shown = strtod(text, NULL);
     if (scalar_convert((Scalar){.f = shown}, DTYPE_F64, dtype).f == value.f) break;
   }
-  int length = snprintf(text, SCALAR_TEXT_BYTES, "%.*g", LUA_DIGITS, shown);
-  if (!text[strspn(text, "-0123456789")]) memcpy(text + length, ".0", sizeof ".0");
-  return text;
+  return format_float(shown, text);
 }
 
 typedef struct Record {

@@ -110,7 +110,7 @@ describe("a kernel's Lua", function()
       local up, see = counter()
       for _ = 1, a do up() end
       local list = {}
-      for i = 1, 3 do list[i] = function() i = i + a; return i end end
+      for _, i in ipairs { 1, 2, 3 } do list[i] = function() i = i + a; return i end end
       return see(), list[1](), list[1](), list[3]()]]
     end
   )
@@ -194,6 +194,69 @@ describe("a kernel's Lua", function()
     end
     agrees(("local t = { %s }%s return t[399] + a, a + 1000.25, #t"):format(table.concat(items, ", "), ("\n"):rep(300)))
   end)
+
+  it("reads every size of integer, constructor and name", function()
+    agrees("return a ~ 0x7fffffffffffffff, a ~ 0x8000000000000000, a + -70000, a - 70000, a ~ -0x123456789", nil, "i64")
+    local items = {}
+    for i = 1, 2500 do
+      items[i] = 3 * i
+    end
+    local list = ("local t = { %s, a }"):format(table.concat(items, ", "))
+    agrees(list .. "return #t, t[63], t[64], t[65], t[257], t[1023], t[1025], t[2049], t[2501]", { { 3, 5 } })
+    local name = ("long"):rep(20)
+    agrees(("local t = { k = a }; function t:%s(v) return self.k * v end; return t:%s(b)"):format(name, name))
+  end)
+
+  if _VERSION == "Lua 5.4" then
+    it(
+      "may assign to the variable of a for, in Lua 5.4",
+      function()
+        agrees [[local list = {}; for i = 1, 3 do list[i] = function() i = i + a; return i end end
+        return list[2](), list[2]()]]
+      end
+    )
+  end
+
+  it(
+    "gives each trip's closures their own variable, in every kind of for",
+    function()
+      agrees [[local fs = {}
+      for i = 1, 2 do fs[#fs + 1] = function() return i * a end end
+      for k, v in ipairs { a, b } do fs[#fs + 1] = function() return k + v end end
+      local sum = 0
+      for x = 0.5, b do sum = sum + (function() return x end)() end
+      for i = a, b do if i == 4 then goto next end sum = sum + (function() return i end)() ::next:: end
+      for k in next, { 5, 6, 7 }, 1 do sum = sum + k end
+      return fs[1](), fs[2](), fs[3](), fs[4](), sum]]
+    end
+  )
+
+  it("writes floats as its Lua does", function()
+    local source = [[local function show(x) print(x, 1 / 3, "" .. 0.1 + 0.2, x * 1e15, x * 2 ^ 53, x + 0.1) end
+      show(2 / 3) show(1.0) print "|" gpu.kernel(show):launch(1, 2 / 3) gpu.kernel(show):launch(1, 1.0)]]
+    local host, kernel = kernels.output_of(source):match "^(.*)|\n(.*)$"
+    assert.equal(host, kernel)
+  end)
+
+  if _VERSION ~= "Lua 5.4" then
+    it("has the named varargs of Lua 5.5", function()
+      agrees "local function f(x, ...t) return t[1] + x, t.n, t[2.0], not t[3], not t.other, ... end return f(1, a, b)"
+      agrees [[local function f(...t) local s = 0 for i = 1, t.n do s = s + i * t[i] end return s end
+        return f(a, b, 2), f()]]
+      agrees "local function f(...t) t[1], t[3], t.n = t[2], 7, 3 return #t, ... end return f(a, b)"
+      agrees [[local function f(...t) t.n = 1 return select('#', ...), (function() return t[2] end)() end
+        return f(a, b)]]
+      agrees "local function f(...t) if t[1] > 2 then t[2] = 9 end return ... end return f(a, b)"
+      local source = "gpu.kernel(function(...t) t.n = -1 print(...) end):launch(1)"
+      assert.matches("test:1: vararg table has no proper 'n'", kernels.error_of(source))
+    end)
+
+    it("has its declarations of globals and table.create", function()
+      agrees "global math, table; local t = table.create(2); t[1] = math.abs(a); return t[1], #t"
+      local source = "gpu.kernel(function() global fresh = 1 end):launch(1)"
+      assert.matches("test:1: a kernel cannot have definitions of globals", kernels.error_of(source))
+    end)
+  end
 
   it("reads names and numbers that come after many other constants", function()
     for _, count in ipairs { 300, 1 << 17 } do

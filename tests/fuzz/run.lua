@@ -32,7 +32,7 @@ end
 function commands.tiles(first, count, processes, seconds)
   assert(os.execute("mkdir -p " .. FOLDER))
   local deadline = seconds and os.time() + tonumber(seconds) or math.maxinteger
-  local share = "lua5.4 tests/fuzz/run.lua share {} %d %s %d"
+  local share = "${LUA:-lua5.4} tests/fuzz/run.lua share {} %d %s %d"
   local command = ("seq %d %d | xargs -P 0 -I {} " .. share):format(
     first,
     first + (processes or 1) - 1,
@@ -41,8 +41,8 @@ function commands.tiles(first, count, processes, seconds)
     deadline
   )
   local shares, counts = assert(io.popen(command)), { same = 0, ["same error"] = 0, ["too large"] = 0, failed = 0 }
-  for verdict in shares:lines() do
-    verdict = counts[verdict] and verdict or "failed"
+  for line in shares:lines() do
+    local verdict = counts[line] and line or "failed"
     counts[verdict] = counts[verdict] + 1
   end
   print(

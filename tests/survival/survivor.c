@@ -104,7 +104,11 @@ static const char *attempt(lua_State *L) {
 static void starve(Ration *ration, long step) {
   long trial = 0, errors = 0;
   for (bool reached = true; reached; trial++) {
+#if LUA_VERSION_NUM == 504
     lua_State *L = lua_newstate(allocate_for_lua, NULL);
+#else
+    lua_State *L = lua_newstate(allocate_for_lua, NULL, 0);
+#endif
     luaL_openlibs(L);
     require(!luaL_loadbuffer(L, script, strlen(script), "=script"), "no script", trial, "");
     // Lua and gputile both collect and try again, so two refusals are the least that is sure to be felt.

@@ -170,8 +170,8 @@ end
 ---@return number
 local function sectors_touched(axes, bytes)
   local lanes, seen, count = math.min(size_of(axes), LANES), {}, 0
-  for position = 0, lanes - 1 do
-    local offset = 0
+  for lane = 0, lanes - 1 do
+    local offset, position = 0, lane
     for _, axis in ipairs(axes) do
       offset, position = offset + position % axis.extent * axis.strides[1], position // axis.extent
     end
