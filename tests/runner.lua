@@ -16,11 +16,21 @@ end
 
 -- Debian's busted starts Lua 5.1 if it is left to choose.
 local busted = assert(output_of("command -v busted"):match "[^\n]+", "busted is not installed: run make deps")
+if not package.searchpath("busted.runner", package.path) then busted = "tests/bare.lua" end
+-- For the processes that specs start. They set LUA_CPATH, which a variable for this version would hide.
+local settings = ("unset LUA_CPATH_5_%s; LUA=%s BUSTED='%s'"):format(_VERSION:sub(-1), lua, busted)
 local has_gpu = require("gpu").devices()[1].id ~= "cpu"
 
 local jobs = {}
 local function add(title, prefix, arguments)
-  local command = ("%s timeout %d %s '%s' -o plainTerminal %s"):format(prefix, SECONDS_ALLOWED, lua, busted, arguments)
+  local command = ("%s %s timeout %d %s '%s' -o plainTerminal %s"):format(
+    settings,
+    prefix,
+    SECONDS_ALLOWED,
+    lua,
+    busted,
+    arguments
+  )
   jobs[#jobs + 1] = { title = title, command = command, log = ("%s/%d"):format(LOGS, #jobs + 1) }
 end
 -- The stand-in's jobs are the longest, so they start first.

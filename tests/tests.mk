@@ -7,6 +7,15 @@ test: all
 	@GPUTILE_VERIFY=1 GPUTILE_CACHE='$(CURDIR)/build/cache' \
 	  $(LUA) tests/runner.lua $(TEST_JOBS) '$(CAPABILITIES)' $(SPECS)
 
+# The front end under Lua 5.5, in a tree of its own. LUA_55 is that interpreter.
+LUA_55 ?= lua5.5
+SPECS_55 ?= $(wildcard tests/front/*_spec.lua tests/rules/*_spec.lua tests/cli/*_spec.lua) tests/fuzz/fuzz_spec.lua \
+  tests/module/requirements_spec.lua tests/module/format_spec.lua
+
+test-5.5:
+	@$(call copy_tree,build/5.5)
+	@$(MAKE) -s -C build/5.5 test LUA='$(LUA_55)' LUA_VERSION=5.5 CFLAGS=-O0 LOOP_CFLAGS= CAPABILITIES= SPECS='$(SPECS_55)'
+
 # make fuzz tries new seeds for FUZZ_SECONDS, on the stand-in if there is no GPU. docs/trust.md has more.
 FUZZ_SEED ?= $(shell date +%s)000
 FUZZ_SECONDS ?= 300
@@ -20,4 +29,4 @@ fuzz: all
 	  GPUTILE_DEVICE=cpu $(LUA) tests/fuzz/run.lua fusion $$seed 2000 $(TEST_JOBS) && \
 	  $$standin $(LUA) tests/fuzz/run.lua tiles $$seed 1000000 $(TEST_JOBS) $(FUZZ_SECONDS)
 
-.PHONY: test fuzz
+.PHONY: test test-5.5 fuzz

@@ -17,6 +17,7 @@ lint/stylua:
 
 lint/luacheck:
 	@luacheck --quiet --no-color $(LINT_LUA) rocks/*.rockspec
+	@$(LUA) tools/portable.lua $(LINT_LUA)
 
 lint/types:
 	@lua-language-server --check=. --checklevel=Warning

@@ -5,10 +5,11 @@
 -- Each newer token goes to StyLua as an older one of the same width. StyLua keeps tokens in order, so the n-th `..`
 -- that comes back is the n-th `..` or `//` that went in.
 
+local plain_token_at = require "tools.token"
+
 local OPERATORS = { ["//"] = "..", ["<<"] = "..", [">>"] = "..", ["&"] = "+", ["|"] = "+", ["~"] = "-" }
 local STATEMENTS = { "^goto%s+[%w_]+", "^::[%w_]+::", "^___+%(%)" }
 local VALUES = { "^[%a_][%w_]* ?<const>", "^[%a_][%w_]* ?<close>", "^0[xX][%x.]+[pP][-+]?%d+", "^0[xX]%x*%.%x+" }
-local PLAIN = { "^%-%-[^\n]*", "^[%d.]+[eE][-+]%d+", "^[%w_]+", "^%.+", "^//", "^<<", "^>>", "^~=", "^." }
 
 ---@param text string
 ---@param at integer
@@ -26,25 +27,12 @@ end
 ---@return string token
 ---@return string disguise
 local function token_at(text, at)
-  local level = text:match("^%[(=*)%[", at) or text:match("^%-%-%[(=*)%[", at)
-  local quote = text:match("^['\"]", at)
-  local token
-  if level then
-    token = text:match(".-]" .. level .. "]", at)
-    return token, token
-  elseif quote then
-    local last = at + 1
-    while text:sub(last, last) ~= quote do
-      last = last + (text:sub(last, last) == "\\" and 2 or 1)
-    end
-    token = text:sub(at, last)
-    return token, token:find "\\z%s*\n" and '"' .. ("_"):rep(#token:match "[^\n]*") .. '"' or token
-  end
-  token = match_any(text, at, STATEMENTS)
+  local token = match_any(text, at, STATEMENTS)
   if token then return token, ("_"):rep(#token - 2) .. "()" end
   token = match_any(text, at, VALUES)
   if token then return token, ("_"):rep(#token) end
-  token = assert(match_any(text, at, PLAIN))
+  token = plain_token_at(text, at)
+  if token:find "^['\"].*\\z%s*\n" then return token, '"' .. ("_"):rep(#token:match "[^\n]*") .. '"' end
   return token, OPERATORS[token] or token
 end
 

@@ -9,7 +9,7 @@ end, { name = "double" })
 for _, width in ipairs { 1024, 1024, 1023 } do
   local y = gpu.zeros { 2, width }
   double:launch(2, gpu.ones { 2, width }, y)
-  io.write(y:sum(), " ")
+  io.write(math.tointeger(y:sum()), " ")
 end]]
 local OUTPUT = "4096 4096 4092 "
 

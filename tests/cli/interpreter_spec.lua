@@ -1,5 +1,5 @@
 local shell = require "cli.shell"
-local gputile = shell.gputile
+local gputile, lua = shell.gputile, os.getenv "LUA" or "lua5.4"
 
 describe("the interpreter", function()
   local path = shell.scratch()
@@ -27,7 +27,7 @@ describe("the interpreter", function()
     { "LUA compiled.luac one" },
     { "LUA -l answer -lother=answer -e 'print(answer, other)'" },
     { "LUA_INIT='x = 1' LUA -e 'print(x)'" },
-    { "LUA_INIT='x = 1' LUA_INIT_5_4='x = 2' LUA -e 'print(x)'" },
+    { "LUA_INIT='x = 1' LUA_INIT_5_4='x = 2' LUA_INIT_5_5='x = 3' LUA -e 'print(x)'" },
     { "LUA_INIT=@marked.lua LUA -e ''" },
     { "LUA_INIT='error()' LUA -e 'print(1)'" },
     { "LUA_INIT='x = 1' LUA_PATH=only LUA -E -e 'print(x, package.path == \"only\")'" },
@@ -42,13 +42,13 @@ describe("the interpreter", function()
     { "LUA -e 'warn \"hidden\"' -W -e 'warn \"shown\"'" },
     { "LUA -e 'print(collectgarbage \"incremental\")'" },
   } do
-    it("does as lua5.4 does: " .. case[1], function()
+    it("does as Lua's own does: " .. case[1], function()
       local function under(program)
         local command = case[1]:gsub("LUA%f[^%w_]", function() return program end)
         local out, err, status = shell.run(("cd %s && %s"):format(path(), command), case[2])
-        return { out = out, err = err:gsub("^lua5%.4:", "gputile:"), status = status }
+        return { out = out, err = err:gsub("^" .. lua:gsub("%p", "%%%0") .. ":", "gputile:"), status = status }
       end
-      assert.same(under "lua5.4", under(gputile))
+      assert.same(under(lua), under(gputile))
     end)
   end
 
@@ -97,7 +97,7 @@ describe("the interpreter", function()
   end)
 
   it("gives its version and its devices without reading input", function()
-    assert.matches("^gputile %d+%.%d+%.%d+ %(Lua 5%.4%.%d+%)\n$", shell.output(gputile .. " -v", "error()"))
+    assert.matches("^gputile %d+%.%d+%.%d+ %(" .. _VERSION .. "%.%d+%)\n$", shell.output(gputile .. " -v", "error()"))
     local info = shell.output(gputile .. " --info", "error()")
     assert.matches("cpu", info)
     assert.matches("NVRTC", info)

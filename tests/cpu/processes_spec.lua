@@ -34,7 +34,7 @@ describe("the CPU's threads", function()
   it("start again in a forked child, and are joined there", function()
     local library = os.tmpname()
     finally(function() os.remove(library) end)
-    assert.are.equal("", (shell("cc -shared -fPIC $(pkg-config --cflags lua5.4) tests/cpu/fork.c -o " .. library)))
+    assert.are.equal("", (shell("cc -shared -fPIC $(tools/lua cflags) tests/cpu/fork.c -o " .. library)))
     local output = run("LIBRARY=" .. library, prelude .. [[
       count:launch(4096)
       local status = package.loadlib(os.getenv "LIBRARY", "fork_and_wait")()

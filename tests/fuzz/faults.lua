@@ -157,7 +157,7 @@ local function write(path, text) assert(io.open(path, "w")):write(text):close() 
 
 -- The kernels that it took, or nil.
 local function hunt(kind)
-  local fuzz = "cd %s && GPUTILE_VERIFY=1 %s lua5.4 tests/fuzz/run.lua %s %d %d 2>&1"
+  local fuzz = "cd %s && GPUTILE_VERIFY=1 %s ${LUA:-lua5.4} tests/fuzz/run.lua %s %d %d 2>&1"
   local device = (kind == "tiles" or kind == "gpu fusion") and "tests/standin/run" or "GPUTILE_DEVICE=cpu"
   local batch = BATCHES[kind]
   for first = 1, MOST_BATCHES * batch, batch do

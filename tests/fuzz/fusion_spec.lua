@@ -4,7 +4,7 @@ local judge = require "fuzz.fusion.judge"
 local support = require "support"
 
 local function expect_agreement(device, first, count)
-  local command = "GPUTILE_DEVICE=%s lua5.4 tests/fuzz/run.lua fusion %d %d 2>&1"
+  local command = "GPUTILE_DEVICE=%s ${LUA:-lua5.4} tests/fuzz/run.lua fusion %d %d 2>&1"
   local pipe <close> = assert(io.popen(command:format(device, first, count)))
   assert.equal(count .. " agreed, 0 failed\n", pipe:read "a")
 end

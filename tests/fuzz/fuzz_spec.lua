@@ -12,7 +12,7 @@ end)
 
 -- In a process of its own, since GPUTILE_CHECK is read once.
 local function expect_agreement(command)
-  local pipe <close> = assert(io.popen(command:gsub("run", "lua5.4 tests/fuzz/run.lua") .. " 2>&1"))
+  local pipe <close> = assert(io.popen(command:gsub("run", "${LUA:-lua5.4} tests/fuzz/run.lua") .. " 2>&1"))
   local output = pipe:read "a"
   assert.matches("^%d+ agreed, 0 failed.*; right: %d+", output)
 end
@@ -56,7 +56,7 @@ end)
 support.each_gpu("random kernels of tiles", function(device)
   it("agree with the CPU, and with plain Lua", function()
     if device ~= gpu.devices()[1].id then return pending "only the first GPU is fuzzed" end
-    local pipe <close> = assert(io.popen "lua5.4 tests/fuzz/run.lua tiles 1 58 2>&1")
+    local pipe <close> = assert(io.popen "${LUA:-lua5.4} tests/fuzz/run.lua tiles 1 58 2>&1")
     local output = pipe:read "a"
     assert.is_true(tonumber(output:match "^(%d+) agreed, 0 failed" or 0) >= 55, output)
     expect_agreement "run edges 121 4"

@@ -5,7 +5,7 @@ local SECONDS_OF_SILENCE = os.getenv "STANDIN" and 120 or 25
 local CASES_A_WORKER = 400
 
 -- Passes the worker's lines on, and ends it if it falls silent.
-local WATCHED = [[bash -c 'exec 3< <(exec lua5.4 tests/fuzz/worker.lua %d %s 2>&1); worker=$!
+local WATCHED = [[bash -c 'exec 3< <(exec ${LUA:-lua5.4} tests/fuzz/worker.lua %d %s 2>&1); worker=$!
   while IFS= read -r -t %d -u 3 line; do printf "%%s\n" "$line"; done; kill -KILL $worker 2>/dev/null']]
 
 -- Blocks print in any order, and a NaN may have either sign.

@@ -7,14 +7,26 @@ gpu.kernel(function(x) x:store(1, x:load(1, 3) ^ 2) end):launch(1, a)
 print(a[3])
 ]]
 local RESULT = "9.0\n"
+local VERSION = _VERSION:match "%d.*"
+local MODULE = ("lua/%s/gpu.so"):format(VERSION)
+
+local HOST = [[
+#include <gputile.h>
+int main(int count, char **words) {
+  struct lua_State *L = gputile_open();
+  int failed = gputile_run(L, words[count - 1], "host");
+  gputile_close(L);
+  return failed;
+}
+]]
 
 -- A make that is started here is no part of the one that runs the specs.
 local ALONE = "unset MAKEFLAGS MAKELEVEL; export GPUTILE_DEVICE=cpu; "
 
 -- Runs the script under both interpreters, from a folder in which only the installed module can be found.
 local function check_tree(tree)
-  local outside = ALONE .. ("cd %s && LUA_CPATH_5_4='lib/lua/5.4/?.so' LUA_PATH_5_4='' "):format(tree)
-  assert.equal(RESULT, shell.output(outside .. "lua5.4 -", SCRIPT))
+  local outside = ALONE .. ("cd %s && LUA_CPATH='lib/lua/%s/?.so' LUA_PATH='' "):format(tree, VERSION)
+  assert.equal(RESULT, shell.output(outside .. "${LUA:-lua5.4} -", SCRIPT))
   assert.equal(RESULT, shell.output(outside .. "bin/gputile -", SCRIPT))
 end
 
@@ -31,7 +43,7 @@ describe("make install", function()
       public[name] = true
     end
     assert.is_true(public.luaopen_gpu)
-    for file, flag in pairs { ["libgputile.a"] = "-g", ["libgputile.so"] = "-D", ["lua/5.4/gpu.so"] = "-D" } do
+    for file, flag in pairs { ["libgputile.a"] = "-g", ["libgputile.so"] = "-D", [MODULE] = "-D" } do
       local exported = {}
       for name in shell.output(("nm --defined-only %s %s/%s"):format(flag, path "usr/lib", file)):gmatch " %a (%S+)" do
         exported[name] = true
@@ -42,21 +54,11 @@ describe("make install", function()
 
   it(
     "leaves Lua to the module's host",
-    function() assert.not_matches("NEEDED +liblua", shell.output("objdump -p " .. path "usr/lib/lua/5.4/gpu.so")) end
+    function() assert.not_matches("NEEDED +liblua", shell.output("objdump -p " .. path("usr/lib/" .. MODULE))) end
   )
 
   it("serves C and C++ hosts through pkg-config, shared or static", function()
-    shell.write(
-      path "host.c",
-      [[
-      #include <gputile.h>
-      int main(int count, char **words) {
-        struct lua_State *L = gputile_open();
-        int failed = gputile_run(L, words[count - 1], "host");
-        gputile_close(L);
-        return failed;
-      }]]
-    )
+    shell.write(path "host.c", HOST)
     local inside = ALONE .. ("cd %s && export PKG_CONFIG_PATH=usr/lib/pkgconfig:$PKG_CONFIG_PATH && "):format(path())
     for _, build in ipairs {
       "cc -std=c99 host.c $(pkg-config --cflags --libs gputile) -Wl,-rpath,$PWD/usr/lib",
@@ -68,6 +70,37 @@ describe("make install", function()
       shell.output(shell.gputile .. " -v"):match " (%S+)" .. "\n",
       shell.output(inside .. "pkg-config --modversion gputile")
     )
+  end)
+
+  it("serves them through CMake, from a tree that has been moved", function()
+    if select(3, shell.run "command -v cmake") ~= 0 then return pending "needs cmake" end
+    make(("install PREFIX=/opt LIBDIR=/opt/lib/x DESTDIR=%s"):format(path "moved"))
+    shell.write(path "host.c", HOST)
+    shell.write(
+      path "CMakeLists.txt",
+      [[
+      cmake_minimum_required(VERSION 3.10)
+      project(hosts C)
+      find_package(gputile ${WANTED} REQUIRED)
+      message(STATUS "for Lua ${gputile_LUA_VERSION}")
+      add_executable(shared host.c)
+      target_link_libraries(shared gputile::gputile)
+      add_executable(static host.c)
+      target_link_libraries(static gputile::static ${LUA_LIBS})]]
+    )
+    local configure = ALONE
+      .. ('cmake -S %s -B %s -Dgputile_DIR=%s -DLUA_LIBS="$(tools/lua libs | xargs)" -DWANTED='):format(
+        path(),
+        path "cmake",
+        path "moved/opt/lib/x/cmake/gputile"
+      )
+    local release = shell.output(shell.gputile .. " -v"):match " ([%d.]+)"
+    assert.matches("for Lua " .. VERSION, shell.output(configure .. release), 1, true)
+    shell.output(ALONE .. "cmake --build " .. path "cmake")
+    for _, host in ipairs { "cmake/shared", "cmake/static" } do
+      assert.equal(RESULT, shell.output(("%s %s %s"):format(ALONE, path(host), shell.quote(SCRIPT))))
+    end
+    assert.matches("version: " .. release, select(2, shell.run(configure .. "999")), 1, true)
   end)
 
   it("stages under DESTDIR, and is undone by make uninstall", function()
@@ -82,15 +115,18 @@ describe("make install", function()
   it("says why it cannot build for another Lua", function()
     shell.write(path "lua.h", "#define LUA_VERSION_NUM 503\n")
     local _, err, status = shell.run(ALONE .. "make LUA_CFLAGS=-I" .. path())
-    assert.matches("needs the headers of Lua 5.4", err)
+    assert.matches("needs the headers of Lua " .. VERSION, err)
+    assert.not_equal(0, status)
+    _, err, status = shell.run(ALONE .. "make LUA=false")
+    assert.matches("needs Lua 5.4 or 5.5, and false has neither", err)
     assert.not_equal(0, status)
   end)
 end)
 
 describe("LuaRocks", function()
-  local LUAROCKS = "luarocks --lua-version 5.4 "
+  local LUAROCKS = ("luarocks --lua-version %s "):format(VERSION)
   if select(3, shell.run("git --version && " .. LUAROCKS .. "config lua_version")) ~= 0 then
-    return pending "needs git, and a LuaRocks that is set up for Lua 5.4"
+    return pending("needs git, and a LuaRocks that is set up for " .. _VERSION)
   end
   local path = shell.scratch()
 

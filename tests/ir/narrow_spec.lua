@@ -8,7 +8,7 @@ local function optimised(body)
     ("out:store({ i, j }, gpu.broadcast(%s, { 64, 32 })) end):launch(1)"):format(body)
   )
   file:close()
-  local command = "GPUTILE_DEVICE=cpu GPUTILE_DUMP=ir LUA_CPATH='build/?.so' lua5.4 %s 2>&1"
+  local command = "GPUTILE_DEVICE=cpu GPUTILE_DUMP=ir LUA_CPATH='build/?.so' ${LUA:-lua5.4} %s 2>&1"
   local process = assert(io.popen(command:format(script)))
   local dump = process:read "a"
   os.remove(script)

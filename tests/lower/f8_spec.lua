@@ -63,8 +63,8 @@ end)
 describe("a sum of f8 products", function()
   for capability, what in pairs { ["8.0"] = "with no instruction for it", ["8.9"] = "whose instruction is short" } do
     it("is as exact for a GPU " .. what, function()
-      local command =
-        "lua5.4 $(command -v busted) -o plainTerminal --lazy --filter=' on cuda:0' tests/lower/f8_spec.lua"
+      local command = "${LUA:-lua5.4} ${BUSTED:-$(command -v busted)} -o plainTerminal --lazy \z
+        --filter=' on cuda:0' tests/lower/f8_spec.lua"
       local output = support.on_standin(command, { STANDIN_CAPABILITY = capability })
       assert.matches("4 successes / 0 failures / 0 errors", output)
     end)

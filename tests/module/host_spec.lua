@@ -5,7 +5,7 @@ describe("gputile.h", function()
   local path = shell.scratch()
 
   lazy_setup(function()
-    local flags = "-Isrc -Lbuild -Wl,-rpath,$PWD/build -lgputile $(pkg-config --cflags --libs lua5.4)"
+    local flags = "-Isrc -Lbuild -Wl,-rpath,$PWD/build -lgputile $(tools/lua cflags) $(tools/lua libs)"
     -- The first two know only the header as it was first released, like a program that has not been rebuilt.
     for name, include in pairs { host = "-Itests/module/first", guest = "-Itests/module/first", control = "" } do
       local command = "cc -Wall -Werror tests/module/%s.c -o %s -pthread -ldl %s %s"

@@ -7,7 +7,8 @@ local PRELUDE = [[
 ]]
 
 local function command(source)
-  return "env -u GPUTILE_DEVICE LUA_CPATH_5_4='build/toy/?.so' lua5.4 -W -l gpu -e " .. support.quote(PRELUDE .. source)
+  return "env -u GPUTILE_DEVICE LUA_CPATH='build/toy/?.so' ${LUA:-lua5.4} -W -l gpu -e "
+    .. support.quote(PRELUDE .. source)
 end
 
 local function run(source, environment)

@@ -1,7 +1,7 @@
 local shell = require "cli.shell"
 local support = require "support"
 
-local STOCK = ("env LUA_CPATH_5_4=%s lua5.4 -l gpu"):format(shell.quote(shell.root .. "/build/?.so"))
+local STOCK = ("env LUA_CPATH=%s ${LUA:-lua5.4} -l gpu"):format(shell.quote(shell.root .. "/build/?.so"))
 local FAILING = "gpu.kernel(function() error 'bad' end, { name = 'k' }):launch(1)\n"
 local REPORT = "gputile: stdin:1: bad (in block 1 of kernel k)\n"
 

@@ -13,7 +13,8 @@ end
 describe("a GPU without memory pools", function()
   it("passes the specs of streams, graphs and messages", function()
     local specs = "tests/runtime/streams_spec.lua tests/runtime/graphs_spec.lua tests/runtime/messages_spec.lua"
-    local command = "lua5.4 $(command -v busted) -o plainTerminal --lazy --filter=' on cuda:0' " .. specs
+    local command = "${LUA:-lua5.4} ${BUSTED:-$(command -v busted)} -o plainTerminal --lazy --filter=' on cuda:0' "
+      .. specs
     local output, succeeded, calls = support.on_standin(command, { STANDIN_POOLS = 0 })
     assert.is_true(succeeded, output)
     assert.is_true(calls.cuMemAlloc > 0)

@@ -154,7 +154,7 @@ it("core.compiled_together serves any back end, with more kernels than one batch
       for n = 1, 150 do gpu.kernel(function(to) to[1] = to[1] + n end):launch(1, a) end
     end)
     print(a[1])]]
-  local command = "env GPUTILE_DEVICE=toy:2 GPUTILE_CACHE=/dev/null/none LUA_CPATH_5_4=%s lua5.4 -l gpu -"
+  local command = "env GPUTILE_DEVICE=toy:2 GPUTILE_CACHE=/dev/null/none LUA_CPATH=%s ${LUA:-lua5.4} -l gpu -"
   local output = shell.run(command:format(shell.quote(shell.root .. "/build/toy/?.so")), source)
   assert.equal(150 * 151 / 2, tonumber(output))
 end)

@@ -33,7 +33,9 @@ describe("under GPUTILE_CHECK", function()
 
   it("the applications are clean", function()
     local specs = "tests/examples/gpt2_spec.lua tests/examples/photo_spec.lua tests/examples/simulation_spec.lua"
-    local output = shell.output(CHECKED .. "lua5.4 $(command -v busted) -o plainTerminal --filter 'on cpu' " .. specs)
+    local output = shell.output(
+      CHECKED .. "${LUA:-lua5.4} ${BUSTED:-$(command -v busted)} -o plainTerminal --filter 'on cpu' " .. specs
+    )
     assert.matches("\n[1-9]%d* successes / 0 failures / 0 errors", output)
   end)
 

@@ -150,7 +150,7 @@ support.each_device("a host", function(device)
       count:launch(1, a)]]
     assert.equal(
       "done\n",
-      shell.output(("GPUTILE_DEVICE=%s LUA_CPATH_5_4='build/?.so' lua5.4 -"):format(device), source)
+      shell.output(("GPUTILE_DEVICE=%s LUA_CPATH='build/?.so' ${LUA:-lua5.4} -"):format(device), source)
     )
   end)
 
@@ -177,7 +177,7 @@ support.each_device("a host", function(device)
   it("may fork before first use, and after it for the CPU's sake", function()
     local library = os.tmpname()
     finally(function() os.remove(library) end)
-    shell.output("cc -shared -fPIC $(pkg-config --cflags lua5.4) tests/cpu/fork.c -o " .. library)
+    shell.output("cc -shared -fPIC $(tools/lua cflags) tests/cpu/fork.c -o " .. library)
     local source = [[
       local fork = package.loadlib(os.getenv "LIBRARY", "fork_and_wait")
       local first = fork()

@@ -5,7 +5,7 @@ local fusion = {}
 local SECONDS_OF_SILENCE = os.getenv "STANDIN" and 180 or 60
 
 -- Passes the worker's lines on, and ends it if it falls silent.
-local WATCHED = [[bash -c 'exec 3< <(exec lua5.4 tests/fuzz/fusion/worker.lua %s 2>&1); worker=$!
+local WATCHED = [[bash -c 'exec 3< <(exec ${LUA:-lua5.4} tests/fuzz/fusion/worker.lua %s 2>&1); worker=$!
   while IFS= read -r -t %d -u 3 line; do printf "%%s\n" "$line"; done; kill -KILL $worker 2>/dev/null']]
 
 -- Calls `report(seed, verdict)` for each program. Gives the last seed that was begun.
@@ -67,7 +67,7 @@ end
 function fusion.seeds(first, count, processes, seconds)
   assert(os.execute "mkdir -p build/fuzz")
   local deadline = seconds and os.time() + tonumber(seconds) or math.maxinteger
-  local command = "seq %d %d | xargs -P 0 -I {} lua5.4 tests/fuzz/run.lua fusion share {} %d %d %d"
+  local command = "seq %d %d | xargs -P 0 -I {} ${LUA:-lua5.4} tests/fuzz/run.lua fusion share {} %d %d %d"
   processes = processes or 1
   local shares = assert(io.popen(command:format(first, first + processes - 1, first + count - 1, processes, deadline)))
   local agreed, failed, first_failure = 0, 0, nil
