@@ -25,10 +25,10 @@ typedef struct Interrupts {
   struct Interrupts *next;
   _Atomic Phase phase;
   lua_State *main_thread;
-  lua_State *_Atomic called;  // what the host passed to its outermost call
-  lua_State *_Atomic running; // that, or the coroutine that has taken over
-  pthread_t thread;           // unless it is idle
-  bool has_raised;            // this interrupt has its message and its traceback
+  lua_State *_Atomic called;   // what the host passed to its outermost call
+  lua_State *volatile running; // that, or the coroutine that has taken over
+  pthread_t thread;            // unless it is idle
+  bool has_raised;             // this interrupt has its message and its traceback
 } Interrupts;
 
 // A call of the host's. A script may call the host, and that may call this state again, or another.
@@ -44,7 +44,7 @@ static Interrupts *states;
 static struct sigaction earlier_action;
 
 // With this model, reading it in a handler allocates nothing.
-static _Thread_local Entry *_Atomic innermost __attribute__((tls_model("initial-exec")));
+static _Thread_local Entry *volatile innermost __attribute__((tls_model("initial-exec")));
 static _Thread_local bool hears_signal __attribute__((tls_model("initial-exec")));
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
@@ -154,6 +154,7 @@ static void switch_to(lua_State *L, Interrupts *interrupts) {
   lua_State *coroutine = lua_tothread(L, -1);
   interrupts->running = coroutine;
   lua_rawsetp(L, LUA_REGISTRYINDEX, &RUNNING_KEY);
+  atomic_signal_fence(memory_order_seq_cst);
   if (interrupts->phase == PHASE_INTERRUPTED) stop_at_next_step(coroutine);
 }
 
@@ -308,6 +309,7 @@ int call_interruptibly(lua_State *L, int arguments, bool *interrupted) {
   switch_to(L, interrupts);
 
   Entry entry = {interrupts, innermost};
+  atomic_signal_fence(memory_order_release);
   innermost = &entry;
   bool outermost = interrupts->phase == PHASE_IDLE;
   if (outermost) {

@@ -52,6 +52,17 @@ describe("make install", function()
     end
   end)
 
+  it("installs the library with a private Lua, which exports the same but for luaopen_gpu", function()
+    if select(3, shell.run "test -e build/libgputile-private.so") ~= 0 then
+      return pending "Lua has no static library"
+    end
+    local names = "nm -D --defined-only %s/%s | cut -d' ' -f3"
+    assert.equal(
+      (shell.output(names:format(path "usr/lib", "libgputile.so")):gsub("luaopen_gpu\n", "")),
+      shell.output(names:format(path "usr/lib", "libgputile-private.so"))
+    )
+  end)
+
   it(
     "leaves Lua to the module's host",
     function() assert.not_matches("NEEDED +liblua", shell.output("objdump -p " .. path("usr/lib/" .. MODULE))) end
