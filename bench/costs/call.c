@@ -14,7 +14,7 @@ static double now(void) {
 int main(void) {
   static unsigned char pixels[90][160][4];
   const int64_t shape[] = {90, 160, 4};
-  gputile_value result, arguments[] = {{GPUTILE_INTEGER},
+  gputile_value result, arguments[] = {{.type = GPUTILE_INTEGER},
                                        {GPUTILE_FLOAT, .number = 0.5},
                                        {GPUTILE_STRING, .string = "name"},
                                        {GPUTILE_ARRAY, .array = {pixels, "cpu", "u8", shape, NULL, 3, 0}}};

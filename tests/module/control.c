@@ -39,7 +39,7 @@ static void values(void) {
              "    e == 'a\\0b' and f == 'text'\n"
              "end\n"
              "module = { inner = { double = setmetatable({}, { __call = function(_, x) return 2 * x end }) } }"));
-  const gputile_value given[] = {{GPUTILE_NIL},
+  const gputile_value given[] = {{.type = GPUTILE_NIL},
                                  {GPUTILE_BOOLEAN, .integer = 0},
                                  {GPUTILE_INTEGER, .integer = INT64_MAX},
                                  {GPUTILE_FLOAT, .number = 2},
@@ -247,10 +247,6 @@ static void interrupts(void) {
       "start() while true do coroutine.resume(coroutine.create(function() while true do pcall(spin) end end)) end",
       "start() coroutine.wrap(function() pcall(coroutine.wrap(error)) coroutine.wrap(spin)() end)()",
       "start() coroutine.wrap(function() pcall(coroutine.wrap(error)) spin() end)()",
-      "local c = coroutine.create(function()\n"
-      "  local _ <close> = setmetatable({}, { __close = spin }) coroutine.yield()\n"
-      "end)\n"
-      "coroutine.resume(c) start() coroutine.close(c)",
       "start() table.sort({ 1, 2 }, spin)",
       "start() while true do nested 'spin()' end",
       "start() while true do pcall(gpu.softmax, gpu.ones(9)) end",
@@ -261,6 +257,11 @@ static void interrupts(void) {
   };
   for (int i = 0; i < COUNT_OF(endless); i++) CHECK(is_stopped(endless[i]));
   CHECK(urgent_signals == COUNT_OF(endless) + 1);
+
+  CHECK(is_stopped("local c = coroutine.create(function()\n"
+                   "  local _ <close> = setmetatable({}, { __close = spin }) coroutine.yield()\n"
+                   "end)\n"
+                   "coroutine.resume(c) start() coroutine.close(c)"));
 
   // The trial is taken back.
   CHECK(is_stopped("a, n = gpu.zeros(4), 0\n"
