@@ -47,5 +47,12 @@ int open_core(lua_State *L) {
     lua_setfield(L, -2, dtype_name(dtype));
   }
   lua_setfield(L, -2, "element_bytes");
+  lua_newtable(L);
+  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+    if (!dtype_is_complex(dtype)) continue;
+    lua_pushstring(L, dtype_name(dtype_of_parts(dtype)));
+    lua_setfield(L, -2, dtype_name(dtype));
+  }
+  lua_setfield(L, -2, "part_dtypes"); // of the complex dtypes alone
   return 1;
 }

@@ -18,29 +18,29 @@ function factors.qr(a, options)
   if mode ~= "reduced" and mode ~= "complete" then
     operands.fail("qr", 'mode must be "reduced" or "complete", not %s', core.show(mode))
   end
-  return host.qr(a, mode == "complete", matrices.dtype(matrices.real("qr", a)))
+  return host.qr(a, mode == "complete")
 end
 
 ---@param a gpu.Array
 ---@return gpu.Array values, gpu.Array? vectors
-function factors.eigh(a) return host.eigh("eigh", a, matrices.dtype(matrices.real("eigh", a))) end
+function factors.eigh(a) return host.eigh("eigh", a) end
 
 ---@param a gpu.Array
 ---@return gpu.Array
-function factors.eigvalsh(a) return (host.eigh("eigvalsh", a, matrices.dtype(matrices.real("eigvalsh", a)))) end
+function factors.eigvalsh(a) return (host.eigh("eigvalsh", a)) end
 
 ---@param a gpu.Array
 ---@param options { full_matrices: boolean? }
 ---@return gpu.Array u, gpu.Array values, gpu.Array vt
 function factors.svd(a, options)
   local vectors = options.full_matrices == false and "reduced" or "full"
-  local values, u, vt = host.svd("svd", a, vectors, matrices.dtype(matrices.real("svd", a)))
+  local values, u, vt = host.svd("svd", a, vectors, matrices.real_dtype(operands.array("svd", a)))
   return u, values, vt
 end
 
 ---@param a gpu.Array
 ---@return gpu.Array
-function factors.svdvals(a) return (host.svd("svdvals", a, nil, matrices.dtype(matrices.real("svdvals", a)))) end
+function factors.svdvals(a) return (host.svd("svdvals", a, nil, matrices.real_dtype(operands.array("svdvals", a)))) end
 
 -- The option `rtol`, such that it broadcasts with the singular values.
 ---@param name string
@@ -61,7 +61,7 @@ end
 -- How exact the elements are. Integers lose nothing until they are taken as f64.
 ---@param a gpu.Array
 ---@return number
-local function epsilon(a) return EPSILON[operands.is_float(a.dtype) and matrices.dtype(a) or "f64"] end
+local function epsilon(a) return EPSILON[matrices.has_floats(a) and matrices.real_dtype(a) or "f64"] end
 
 -- Which singular values count as 0. NaN does not.
 ---@param values gpu.Array
@@ -80,7 +80,7 @@ function factors.matrix_rank(a, options)
   return matrices.per_matrix((~negligible(values, rtol)):sum(-1, DROP), options)
 end
 
--- The pseudo-inverse, in f64, as two factors.
+-- The pseudo-inverse, in f64 or c128, as two factors.
 ---@param name string
 ---@param a gpu.Array
 ---@param rtol gpu.Array|number
@@ -90,7 +90,7 @@ local function inverse_factors(name, a, rtol)
   local values, u, vt = host.svd(name, a, "reduced", "f64")
   values = values:unsqueeze(-2)
   local dropped = negligible(values, type(rtol) == "number" and rtol or rtol:unsqueeze(-1))
-  return gpu.where(dropped, 0, vt:transpose() / values), u:transpose(), dropped:any(-1)
+  return gpu.where(dropped, 0, matrices.adjoint(vt) / values), matrices.adjoint(u), dropped:any(-1)
 end
 
 -- Likewise, whatever the units of the columns: beside timestamps, a column of ones would count as nothing. Scaling
@@ -99,7 +99,7 @@ end
 ---@param rtol gpu.Array|number
 ---@return gpu.Array left, gpu.Array right
 local function balanced_factors(a, rtol)
-  a = a:astype "f64"
+  a = a:astype(matrices.of_kind("f64", a))
   local scales = a:abs():max(-2):log2():floor():exp2()
   scales = gpu.where(scales:gt(0) & scales:isfinite(), scales, 1)
   local left, right, is_short = inverse_factors("lstsq", a / scales, rtol)
@@ -114,7 +114,7 @@ end
 ---@param options table
 ---@return gpu.Array
 function factors.pinv(a, options)
-  local dtype = matrices.dtype(matrices.real("pinv", a))
+  local dtype = matrices.dtype(operands.array("pinv", a))
   local left, right = inverse_factors("pinv", a, tolerance("pinv", a, options.rtol, epsilon(a)))
   return gpu.matmul(left, right):astype(dtype)
 end
@@ -135,7 +135,8 @@ function factors.lstsq(a, b, options)
   else
     left, right = inverse_factors("lstsq", a, rtol)
   end
-  local x = gpu.matmul(left, gpu.matmul(right, sides:astype "f64")):astype(matrices.dtype(a, b))
+  sides = sides:astype(matrices.of_kind("f64", b))
+  local x = gpu.matmul(left, gpu.matmul(right, sides)):astype(matrices.dtype(a, b))
   return was_vector and x:squeeze(-1) or x
 end
 

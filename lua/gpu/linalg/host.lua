@@ -1,5 +1,5 @@
--- Factorisations by LAPACK, in f64 on the host, for arrays on any device. A *stack* is what src/module/lapack.c takes:
--- an array of {count, columns, rows} on the CPU.
+-- Factorisations by LAPACK, in f64 or c128 on the host, for arrays on any device. A *stack* is what
+-- src/module/lapack.c takes: an array of {count, columns, rows} on the CPU.
 local core = require "gpu.core"
 local gpu = require "gpu"
 local lapack = require "gpu.lapack"
@@ -8,10 +8,11 @@ local operands = require "gpu.arrays.operands"
 
 local host = {}
 
-local STACK, FLAGS = { dtype = "f64", device = "cpu" }, { dtype = "bool", device = "cpu" }
+local FLAGS = { dtype = "bool", device = "cpu" }
 
--- LAPACK counts in 32 bits, also its workspace, which for `svd` is four times the square of the shorter side.
-local MOST_ELEMENTS, LONGEST_SPECTRUM = (1 << 31) - 1, 20000
+-- LAPACK counts in 32 bits, also its workspace, which for `svd` is four times the square of the shorter side, or
+-- up to six times for complex matrices.
+local MOST_ELEMENTS, LONGEST_SPECTRUM = (1 << 31) - 1, { f64 = 20000, c128 = 16000 }
 
 local is_open = false
 
@@ -20,6 +21,7 @@ local is_open = false
 ---@field name string
 ---@field batch integer[]
 ---@field device string of the results
+---@field dtype string of the matrices
 ---@field [integer] gpu.Array
 local Call = {}
 Call.__index = Call
@@ -31,25 +33,31 @@ function Call:__close()
 end
 
 ---@param name string
----@param batch integer[]
----@param device string
+---@param a gpu.Array
+---@param b gpu.Array? of the same batch
 ---@return linalg.Call
-local function new_call(name, batch, device)
+local function new_call(name, a, b)
   if core.capturing() then
     operands.fail(name, "this goes through LAPACK on the host, so gpu.capture cannot record it: do it outside")
   end
-  return setmetatable({ name = name, batch = batch, device = device }, Call)
+  local batch, dtype = matrices.split(name, a), matrices.of_kind("f64", a, b)
+  return setmetatable({ name = name, batch = batch, device = a.device, dtype = dtype }, Call)
 end
 
 -- Adds a stack, and gives it as a batch of matrices.
 ---@param rows integer
 ---@param columns integer
+---@param dtype string? if not that of the matrices
 ---@return gpu.Array
-function Call:add(rows, columns)
+function Call:add(rows, columns, dtype)
   if math.max(rows, 1) > MOST_ELEMENTS // math.max(columns, 1) then
     operands.fail(self.name, "a matrix of {%d, %d} is too large: LAPACK takes fewer than 2^31 elements", rows, columns)
   end
-  self[#self + 1] = gpu.empty({ matrices.count(self.batch), columns, rows }, STACK)
+  -- Some of OpenBLAS's complex kernels read one step past the end of a row, so a spare column follows the last.
+  local count, placement = matrices.count(self.batch), { dtype = dtype or self.dtype, device = "cpu" }
+  local size = count * columns * rows
+  local memory = gpu.empty(size + (size > 0 and placement.dtype == "c128" and rows or 0), placement)
+  self[#self + 1] = memory:slice(1, 1, size):reshape { count, columns, rows }
   return self[#self]:reshape(matrices.shape(self.batch, columns, rows)):transpose()
 end
 
@@ -88,8 +96,9 @@ end
 ---@param a gpu.Array
 ---@param side integer
 local function check_spectrum(name, a, side)
-  if side <= LONGEST_SPECTRUM then return end
-  operands.fail(name, "the shape %s is too large: LAPACK takes a shorter side of up to %d", a.shape, LONGEST_SPECTRUM)
+  local longest = LONGEST_SPECTRUM[matrices.of_kind("f64", a)]
+  if side <= longest then return end
+  operands.fail(name, "the shape %s is too large: LAPACK takes a shorter side of up to %d", a.shape, longest)
 end
 
 -- ---- As in small.lua
@@ -100,7 +109,7 @@ end
 ---@param dtype string
 ---@return gpu.Array x, gpu.Array failed
 function host.solve(name, a, b, dtype)
-  local call <close> = new_call(name, (matrices.split(name, a)), a.device)
+  local call <close> = new_call(name, a, b)
   call:add_copy(a)
   local x = call:add_copy(b)
   local failed = call:run("solve", matrices.tolerance(a))
@@ -111,12 +120,12 @@ end
 ---@param a gpu.Array
 ---@return gpu.Array
 function host.pivots(name, a)
-  local batch, n = matrices.split(name, a)
-  local call <close> = new_call(name, batch, a.device)
+  local _, n = matrices.split(name, a)
+  local call <close> = new_call(name, a)
   call:add_copy(a)
   local pivots = call:add(n, 1)
   call:run("pivots", matrices.tolerance(a, true))
-  return call:result(pivots:squeeze(-1), "f64")
+  return call:result(pivots:squeeze(-1), call.dtype)
 end
 
 ---@param name string
@@ -124,7 +133,7 @@ end
 ---@param dtype string
 ---@return gpu.Array lower, gpu.Array failed
 function host.cholesky(name, a, dtype)
-  local call <close> = new_call(name, (matrices.split(name, a)), a.device)
+  local call <close> = new_call(name, a)
   local lower = call:add_copy(a)
   local failed = call:run("cholesky", matrices.tolerance(a))
   return call:result(lower, dtype), failed
@@ -134,43 +143,42 @@ end
 
 ---@param a gpu.Array
 ---@param complete boolean
----@param dtype string
 ---@return gpu.Array q, gpu.Array r
-function host.qr(a, complete, dtype)
-  local batch, m, n = matrices.split("qr", a)
-  local call <close> = new_call("qr", batch, a.device)
+function host.qr(a, complete)
+  local _, m, n = matrices.split("qr", a)
+  local call <close> = new_call("qr", a)
   local k = complete and m or math.min(m, n)
   local r, q = call:add_copy(a), call:add(m, k)
   if n == 0 and k > 0 then q:copy(matrices.identity(m, q)) end
   call:run "qr"
-  return call:result(q, dtype), call:result(r:slice(-2, 1, k), dtype)
+  return call:result(q, matrices.dtype(a)), call:result(r:slice(-2, 1, k), matrices.dtype(a))
 end
 
 ---@param name "eigh"|"eigvalsh"
 ---@param a gpu.Array
----@param dtype string
 ---@return gpu.Array values, gpu.Array? vectors
-function host.eigh(name, a, dtype)
+function host.eigh(name, a)
   local batch, n = matrices.square(name, a)
   check_spectrum(name, a, n)
-  local call <close> = new_call(name, batch, a.device)
-  local vectors, values = call:add_copy(a), call:add(n, 1)
+  local call <close> = new_call(name, a)
+  local vectors, values = call:add_copy(a), call:add(n, 1, "f64")
   matrices.refuse(name, call:run(name), batch, "has eigenvalues that did not converge")
-  return call:result(values:squeeze(-1), dtype), name == "eigh" and call:result(vectors, dtype) or nil
+  values = call:result(values:squeeze(-1), matrices.real_dtype(a))
+  return values, name == "eigh" and call:result(vectors, matrices.dtype(a)) or nil
 end
 
 ---@param name string
 ---@param a gpu.Array
 ---@param vectors "full"|"reduced"|nil
----@param dtype string
+---@param dtype string of the values, and of the parts of the vectors
 ---@return gpu.Array values, gpu.Array u, gpu.Array vt the last two only with `vectors`
 function host.svd(name, a, vectors, dtype)
   local batch, m, n = matrices.split(name, a)
   local k, full = math.min(m, n), vectors == "full"
   check_spectrum(name, a, k)
-  local call <close> = new_call(name, batch, a.device)
+  local call <close> = new_call(name, a)
   call:add_copy(a)
-  local results = { call:add(k, 1):squeeze(-1) }
+  local results = { call:add(k, 1, "f64"):squeeze(-1) }
   if vectors then
     results[2], results[3] = call:add(m, full and m or k), call:add(full and n or k, n)
   end
@@ -180,7 +188,7 @@ function host.svd(name, a, vectors, dtype)
   end
   matrices.refuse(name, call:run "svd", batch, "has singular values that did not converge")
   for place, result in ipairs(results) do
-    results[place] = call:result(result, dtype)
+    results[place] = call:result(result, matrices.of_kind(dtype, result))
   end
   return results[1], results[2], results[3]
 end

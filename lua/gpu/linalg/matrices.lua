@@ -7,19 +7,10 @@ local matrices = {}
 local fail = operands.fail
 
 ---@param name string
----@param x any
----@param what string?
----@return gpu.Array
-function matrices.real(name, x, what)
-  if operands.array(name, x, what).dtype:find "^c" then fail(name, "the dtype must be real, not %s", x.dtype) end
-  return x
-end
-
----@param name string
 ---@param a any
 ---@return integer[] batch, integer rows, integer columns
 function matrices.split(name, a)
-  local shape = matrices.real(name, a).shape
+  local shape = operands.array(name, a).shape
   if #shape < 2 then fail(name, "a matrix needs two axes, and the shape is %s", shape) end
   return { table.unpack(shape, 1, #shape - 2) }, shape[#shape - 1], shape[#shape]
 end
@@ -52,11 +43,41 @@ function matrices.count(batch)
   return count
 end
 
--- Of results that are computed in floats.
+-- The dtype of the elements, or of their parts.
+---@param a gpu.Array
+---@return string
+local function part_dtype(a) return core.part_dtypes[a.dtype] or a.dtype end
+
+---@param a gpu.Array
+---@return boolean
+function matrices.has_floats(a) return operands.is_float(part_dtype(a)) end
+
+-- Of real results that are computed in floats.
 ---@param a gpu.Array
 ---@param b gpu.Array?
 ---@return string
-function matrices.dtype(a, b) return (a.dtype == "f64" or b and b.dtype == "f64") and "f64" or "f32" end
+function matrices.real_dtype(a, b) return (part_dtype(a) == "f64" or part_dtype(b or a) == "f64") and "f64" or "f32" end
+
+-- A float dtype, or its complex one if either array is complex.
+---@param dtype string
+---@param a gpu.Array
+---@param b gpu.Array?
+---@return string
+function matrices.of_kind(dtype, a, b)
+  if not (operands.is_complex(a) or operands.is_complex(b)) then return dtype end
+  return dtype == "f64" and "c128" or "c64"
+end
+
+-- Of other results that are computed in floats.
+---@param a gpu.Array
+---@param b gpu.Array?
+---@return string
+function matrices.dtype(a, b) return matrices.of_kind(matrices.real_dtype(a, b), a, b) end
+
+-- The conjugate transposes.
+---@param a gpu.Array
+---@return gpu.Array
+function matrices.adjoint(a) return (operands.is_complex(a) and a:conj() or a):transpose() end
 
 ---@param n integer
 ---@param like gpu.Array gives the device
@@ -68,7 +89,7 @@ function matrices.identity(n, like) return gpu.eye(n, { dtype = "u8", device = l
 ---@param as_exact boolean? the elements are meant as they stand, whatever their dtype
 ---@return number
 function matrices.tolerance(a, as_exact)
-  local is_rounded = not as_exact and operands.is_float(a.dtype) and a.dtype ~= "f64"
+  local is_rounded = not as_exact and matrices.has_floats(a) and part_dtype(a) ~= "f64"
   return is_rounded and 2.0 ^ -22 or 2.0 ^ -49
 end
 
@@ -81,7 +102,7 @@ end
 ---@return boolean was_vector
 function matrices.right_side(name, a, b)
   local batch, rows = matrices.split(name, a)
-  local shape = matrices.real(name, b, "the right side").shape
+  local shape = operands.array(name, b, "the right side").shape
   if a.device ~= b.device then
     fail(name, 'one array is on %s and another on %s: move one with a:to("%s")', a.device, b.device, a.device)
   end
@@ -100,13 +121,13 @@ function matrices.right_side(name, a, b)
   return #shape == 1 and b:unsqueeze(2) or b, common, #shape == 1
 end
 
--- Of one value for each matrix. As in a mean, a Lua number that comes from integers has all of a double's digits.
+-- Of one real value for each matrix. As in a mean, a Lua number that comes from integers has all of a double's digits.
 ---@param a gpu.Array
 ---@param options { keep: boolean?, out: any }
 ---@return string
 function matrices.value_dtype(a, options)
   local gives_number = a.ndim == 2 and options.keep == nil and options.out == nil
-  return gives_number and not operands.is_float(a.dtype) and "f64" or matrices.dtype(a)
+  return gives_number and not matrices.has_floats(a) and "f64" or matrices.real_dtype(a)
 end
 
 -- One value for each matrix, as the user gets it. As for a reduction, one matrix gives a Lua number.

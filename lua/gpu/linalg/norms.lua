@@ -79,7 +79,7 @@ end
 ---@return gpu.Array|number
 function norms.vector_norm(x, axis, options)
   if operands.is_complex(x) then x = x:abs() end
-  local axes, ord = axes_of(matrices.real("vector_norm", x), axis), options.ord == nil and 2 or options.ord
+  local axes, ord = axes_of(operands.array("vector_norm", x), axis), options.ord == nil and 2 or options.ord
   if type(ord) ~= "number" or ord ~= ord then
     operands.fail("vector_norm", "ord must be a number, such as 1, 2 or math.huge, not %s", core.show(ord))
   end
@@ -99,14 +99,17 @@ end
 ---@param ord any
 ---@return gpu.Array whose last two axes have extent 1
 local function matrix_norm(a, ord)
+  if ord == "nuc" or ord == 2 or ord == -2 then
+    local values = require("gpu.linalg.host").svd("matrix_norm", a, nil, "f64"):unsqueeze(-1)
+    return ord == "nuc" and values:sum(-2) or extreme(values, -2, ord > 0)
+  end
+  if operands.is_complex(a) then a = a:abs() end
   if ord == nil or ord == "fro" then return euclidean(a, { -2, -1 }) end
   if ord == 1 or ord == -1 then return extreme(norm_along(a, { -2 }, 1), -1, ord > 0) end
-  if ord == math.huge or ord == -math.huge then return extreme(norm_along(a, { -1 }, 1), -2, ord > 0) end
-  if ord ~= "nuc" and ord ~= 2 and ord ~= -2 then
+  if ord ~= math.huge and ord ~= -math.huge then
     operands.fail("matrix_norm", 'ord must be "fro", "nuc", or plus or minus 1, 2 or math.huge, not %s', core.show(ord))
   end
-  local values = require("gpu.linalg.host").svd("matrix_norm", a, nil, "f64"):unsqueeze(-1)
-  return ord == "nuc" and values:sum(-2) or extreme(values, -2, ord > 0)
+  return extreme(norm_along(a, { -1 }, 1), -2, ord > 0)
 end
 
 ---@param a gpu.Array
@@ -115,7 +118,7 @@ end
 function norms.matrix_norm(a, options)
   matrices.split("matrix_norm", a)
   local dtype = matrices.value_dtype(a, options)
-  if dtype ~= matrices.dtype(a) then a = a:astype(dtype) end
+  if dtype ~= matrices.real_dtype(a) then a = a:astype(dtype) end
   return matrices.per_matrix(matrix_norm(a, options.ord):astype(dtype):squeeze(-1):squeeze(-1), options)
 end
 
