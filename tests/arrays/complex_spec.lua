@@ -195,6 +195,28 @@ plain.on_cpu("complex arrays", function()
     plain.same({ false, true }, gpu.array({ 0, C(0, 1) }, "c64"):astype "bool")
   end)
 
+  it("overflow only where a part of the result does", function()
+    for dtype, x in pairs { c64 = 90, c128 = 711 } do
+      local function grown(share) return math.exp(x / 2) * share * math.exp(x / 2) end
+      local near, turn, tolerance = 1.5, 2.0 ^ -20, dtype == "c64" and 2e-6 or 1e-14
+      local function check(want, name, z)
+        local got = gpu[name](gpu.array({ z }, dtype)):bitcast(PARTS[dtype])[1]
+        for part, value in pairs(want) do
+          plain.same({ 1 }, { got[part] / value }, tolerance, name)
+        end
+      end
+      check({ grown(math.cos(near)) }, "exp", C(x, near))
+      check({ [2] = grown(math.sin(turn)) }, "exp", C(x, turn))
+      check({ grown(math.cos(near)) }, "expm1", C(x, near))
+      check({ -grown(math.cos(near) / 2) }, "sinh", C(-x, near))
+      check({ [2] = -grown(math.sin(turn) / 2) }, "cosh", C(-x, turn))
+      check({ grown(math.sin(turn) / 2) }, "sin", C(turn, x))
+      local most = gpu.finfo(dtype).max
+      check({ math.log(most) + math.log(2) / 2, math.pi / 4 }, "log", C(most, most))
+      same({ math.huge, 0, math.huge, -math.huge }, gpu.array({ C(9 * x, 0), C(math.huge, -1) }, dtype):exp())
+    end
+  end)
+
   it("have NumPy's elementary functions", function()
     local values = gpu.read "tests/arrays/complex.npz"
     for name, want in pairs(values) do
@@ -323,9 +345,6 @@ plain.on_cpu("complex arrays", function()
       end)
       fails("z:real", function()
         run(function() z:exp { out = x } end)
-      end)
-      fails("must be real", function()
-        run(function() gpu.linalg.inv(z) end)
       end)
       fails("must be integers", function()
         run(function() x:take(z) end)

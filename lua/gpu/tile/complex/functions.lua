@@ -8,8 +8,13 @@ local new, where = Complex.new, gpu.where
 local function times_i(z) return new(-z.im, z.re) end
 local function over_i(z) return new(z.im, -z.re) end
 
--- A product that is 0 where its second factor is, even beside an infinity.
-local function scaled(size, share) return where(gpu.eq(share, 0), share, size * share) end
+-- A product that is 0 where `share` is, even beside an infinity. The size may have overflowed where the product would
+-- not: it then stands for `factor` times e to the `power`.
+local function grown(size, share, power, factor)
+  local root = gpu.exp(power / 4)
+  local product = where(gpu.isinf(size), share * root * factor * root * root * root, size * share)
+  return where(gpu.eq(share, 0), share, product)
+end
 
 function functions.abs(z) return gpu.hypot(z.re, z.im) end
 
@@ -21,19 +26,22 @@ end
 function functions.exp(z)
   local size = gpu.exp(z.re)
   local turn = where(gpu.eq(z.re, -math.huge), 0, z.im)
-  return new(size * gpu.cos(turn), scaled(size, gpu.sin(turn)))
+  return new(grown(size, gpu.cos(turn), z.re, 1), grown(size, gpu.sin(turn), z.re, 1))
 end
 
 function functions.expm1(z)
   local half = gpu.sin(z.im / 2)
-  return new(gpu.expm1(z.re) * gpu.cos(z.im) - 2 * half * half, scaled(gpu.exp(z.re), gpu.sin(z.im)))
+  local re = grown(gpu.expm1(z.re), gpu.cos(z.im), z.re, 1) - 2 * half * half
+  return new(re, grown(gpu.exp(z.re), gpu.sin(z.im), z.re, 1))
 end
 
 -- Near the unit circle, the magnitude would round away what its logarithm is made of.
 function functions.log(z)
   local long, short = gpu.maximum(gpu.abs(z.re), gpu.abs(z.im)), gpu.minimum(gpu.abs(z.re), gpu.abs(z.im))
   local excess = (long - 1) * (long + 1) + short * short
-  local size = where(gpu.lt(gpu.abs(excess), 0.5), gpu.log1p(excess) / 2, gpu.log(functions.abs(z)))
+  local is_huge = gpu.gt(long, 2.0 ^ 100) -- its magnitude might overflow
+  local far = gpu.log(functions.abs(where(is_huge, new(z.re / 2, z.im / 2), z)))
+  local size = where(gpu.lt(gpu.abs(excess), 0.5), gpu.log1p(excess) / 2, where(is_huge, far + math.log(2), far))
   return new(size, gpu.atan2(z.im, z.re))
 end
 
@@ -56,8 +64,11 @@ function functions.sqrt(z)
 end
 local sqrt = functions.sqrt ---@type fun(z: Tile): Tile
 
-function functions.sinh(z) return new(gpu.sinh(z.re) * gpu.cos(z.im), scaled(gpu.cosh(z.re), gpu.sin(z.im))) end
-function functions.cosh(z) return new(gpu.cosh(z.re) * gpu.cos(z.im), scaled(gpu.sinh(z.re), gpu.sin(z.im))) end
+local function times_sinh(x, share) return grown(gpu.sinh(x), share, gpu.abs(x), gpu.sign(x) / 2) end
+local function times_cosh(x, share) return grown(gpu.cosh(x), share, gpu.abs(x), 0.5) end
+
+function functions.sinh(z) return new(times_sinh(z.re, gpu.cos(z.im)), times_cosh(z.re, gpu.sin(z.im))) end
+function functions.cosh(z) return new(times_cosh(z.re, gpu.cos(z.im)), times_sinh(z.re, gpu.sin(z.im))) end
 
 -- By the formula for a sum, with 1 - tanh^2 as 1 / cosh^2, so that nothing cancels.
 function functions.tanh(z)
