@@ -246,7 +246,8 @@ function RULES.row(lowering, call, x, ...)
   if bias then map(lowering, "__add", { x, bias }, target) end
 end
 
-function RULES.take(lowering, call, x, indices, axis)
+---@param caller string? the composed operation under whose name a stray index is reported
+function RULES.take(lowering, call, x, indices, axis, _, caller)
   axis = axis_of(axis or 1, #x.shape)
   local target = call.results[1]
   local shape, source_strides, index_strides = target.shape, {}, {}
@@ -258,7 +259,7 @@ function RULES.take(lowering, call, x, indices, axis)
   end
   indices = call.name ~= "take_along" and view(indices, shape, index_strides) or broadcast(indices, shape)
   local node = { kind = "take", shape = shape, inputs = { indices, x }, start = view(x, shape, source_strides) }
-  node.length, node.stride = x.shape[axis], x.strides[axis]
+  node.length, node.stride, node.caller = x.shape[axis], x.strides[axis], caller
   add(lowering, node, target)
 end
 

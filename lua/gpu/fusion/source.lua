@@ -316,7 +316,7 @@ function WRITERS.take(self, value)
   local index = value.operands[1]
   local facts = self:facts_of(index)
   local check = ("helpers.checked(%q, %s, %s, %s)"):format(
-    value.node.call.name,
+    value.node.caller or value.node.call.name,
     self:value(index),
     self:inside(facts.moves),
     self:extent(value.axes[1])

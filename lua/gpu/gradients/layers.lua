@@ -97,7 +97,8 @@ layers.cross_entropy = {
     gpu.cross_entropy(logits, labels, with(operands.options(options, "reduction, keep"), "keep", true)) -- checks them
     labels = core.is_array(labels) and labels or gpu.array(labels, { dtype = "i64", device = logits.device })
     local _, shift, logarithm = shifted_exponentials(floats(logits), { logits.ndim })
-    local losses = (logarithm - (floats(logits:take_along(labels:unsqueeze(-1), -1)) - shift)):squeeze(-1)
+    local chosen = logits:take_along(labels:unsqueeze(-1), -1, nil, "cross_entropy")
+    local losses = (logarithm - (floats(chosen) - shift)):squeeze(-1)
     local reduction = options and options.reduction or "mean"
     if reduction ~= "none" then
       losses = gpu[reduction](losses, nil, { keep = true })

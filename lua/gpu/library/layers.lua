@@ -39,7 +39,8 @@ function layers.cross_entropy(logits, labels, options)
     )
   end
   local _, shift, logarithm = shifted_exponentials(common.floats(logits), { logits.ndim })
-  local losses = (logarithm - (common.floats(logits:take_along(labels:unsqueeze(-1), -1)) - shift)):squeeze(-1)
+  local chosen = logits:take_along(labels:unsqueeze(-1), -1, nil, name)
+  local losses = (logarithm - (common.floats(chosen) - shift)):squeeze(-1)
   if reduction == "none" then return common.deliver(name, losses, options.out) end
   local total = gpu[reduction](losses, nil, { keep = true })
   return common.reduced(name, total, common.axes(name, losses, nil), false, options)

@@ -89,14 +89,16 @@ function statistics.count_nonzero(x, axis, options)
   return common.reduced("count_nonzero", x:ne(0):sum(axes, KEEP), axes, axis ~= nil, options)
 end
 
--- The floats less their greatest, so that exp cannot overflow; that greatest; and the log of the sum of their exps.
+-- The floats less their greatest, so that exp cannot overflow; that greatest; and the log of the sum of their exps,
+-- which is NaN if the greatest is infinite.
 ---@param x gpu.Array
 ---@param axes integer[]
+---@param keeps_infinite boolean? such a line is not shifted, and its logarithm is infinite too
 ---@return gpu.Array shifted, gpu.Array shift, gpu.Array logarithm
-function statistics.shifted_exponentials(x, axes)
+function statistics.shifted_exponentials(x, axes, keeps_infinite)
   -- The shift changes no result, so its derivative would only cancel.
   local greatest = x.size > 0 and (common.is_tracked(x) and x:detach() or x):max(axes, KEEP) or common.constant(x, 0)
-  local shift = gpu.where(greatest:isinf(), 0, greatest)
+  local shift = keeps_infinite and gpu.where(greatest:isinf(), 0, greatest) or greatest
   local shifted = x - shift
   return shifted, shift, shifted:exp():sum(axes, KEEP):log()
 end
@@ -105,7 +107,7 @@ function statistics.logsumexp(x, axis, options)
   axis, options = operands.axis_and_options(axis, options, "keep, out")
   local axes = common.axes("logsumexp", x, axis)
   local values, dtype = working(x, axis, options)
-  local _, shift, logarithm = statistics.shifted_exponentials(values, axes)
+  local _, shift, logarithm = statistics.shifted_exponentials(values, axes, true)
   return common.reduced("logsumexp", common.as(shift + logarithm, dtype), axes, axis ~= nil, options)
 end
 
