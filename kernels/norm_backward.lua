@@ -1,7 +1,7 @@
 -- The backward pass of layer_norm and rms_norm, which reads each row once. A block steps through its share of the rows,
 -- and keeps its own sums for the gradients of the weight and the bias, so there are no atomics.
 local core = require "gpu.core"
-local covering = require("gpu.kernels.conv.boxes").covering
+local covering = require "gpu.arrays.covering"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local normalised = require("gpu.fusion.helpers").normalised

@@ -1,6 +1,6 @@
 -- The derivatives of pooling and resizing. Each element adds up what it gathers from a few places of another array, so
 -- there are no atomics. Places count from 0, and the last axis, of channels, is never resampled.
-local covering = require("gpu.kernels.conv.boxes").covering
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 
 local cdiv = gpu.cdiv

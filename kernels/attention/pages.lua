@@ -8,9 +8,6 @@ local pages = {}
 local COPIED = 64 -- keys, by one block
 local LONGEST_TILE = 256 -- of the general kernel
 
--- A table's key is known when compiling, and dividing by a constant is much faster.
-local function known(n) return (next { [n] = true }) end
-
 local function is_stray(page, pool) return (page < 1) | (page > #pool) end
 
 -- In a kernel: fails if any of `strays` is true.
@@ -22,7 +19,7 @@ end
 ---@param list gpu.Array the pages of one entry
 ---@param size integer the keys in a page
 function pages.of_step(list, size, pool, j, TN)
-  local slot = (j - 1) // (known(size) // TN)
+  local slot = (j - 1) // (gpu.constant(size) // TN) -- dividing by a constant is much faster
   local page = list:gather(slot + 1, { pad = 0 }):astype "i64"
   return page, slot * size, is_stray(page, pool)
 end
@@ -31,7 +28,7 @@ end
 -- keys that are not from `first` to `last`; and which of the others stray.
 ---@param list gpu.Array the pages of one entry
 function pages.gatherer(list, pool, head, j, TN, first, last)
-  local size, start = known(pool.shape[3]), (j - 1) * TN
+  local size, start = gpu.constant(pool.shape[3]), (j - 1) * TN
   local function find(columns)
     local slot, row = blocks.divide(TN % size == 0 and columns - 1 or start + columns - 1, size)
     if TN % size == 0 then slot = slot + (j - 1) * (TN // size) end -- and the rest is the same in each step

@@ -28,18 +28,6 @@ function boxes.choose(extents, rank, size)
   return best, fewest
 end
 
--- The least power of two from `least` to `most` that covers the extent.
----@param extent integer
----@param least integer
----@param most integer
----@return integer
-function boxes.covering(extent, least, most)
-  while least < extent and least < most do
-    least = 2 * least
-  end
-  return least
-end
-
 -- ---- In a kernel
 
 -- The first element of a box.

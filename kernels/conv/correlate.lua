@@ -3,11 +3,13 @@
 -- whose sums a second launch adds in a fixed order.
 local boxes = require "gpu.kernels.conv.boxes"
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
+local plans = require "gpu.kernels.conv.plans"
 local summings = require("gpu.kernels.matmul.plans").summings
 
-local cdiv, constant, covering = gpu.cdiv, gpu.constant, boxes.covering
+local cdiv, constant = gpu.cdiv, gpu.constant
 
 local FEWEST_STEPS = 8 -- of a part
 local MOST_TOGETHER = 7 -- taps along the last axis of a depthwise convolution, which then share their loads
@@ -91,11 +93,7 @@ end
 ---@return gpu.Array sums of {parts, 1, taps, out, 1}
 local function depthwise(taps, filters, gradient, x, axes)
   local device, side = operands.devices[x.device], axes[#axes].side
-  if filters > x.shape[x.ndim] then -- several filters for each channel, which is then given that many times
-    local shape, repeated = x.shape, x.shape
-    shape[#shape], repeated[#shape + 1] = filters, filters // shape[#shape]
-    x = core.regroup(x:unsqueeze(-1):broadcast(repeated), shape)
-  end
+  x = plans.channel_for_each(x, filters)
   local plan = { columns = covering(filters, 1, 64), together = side <= MOST_TOGETHER and side or 1 }
   local grid = { taps // plan.together, cdiv(filters, plan.columns) }
   plan.rows = 1024 // plan.columns

@@ -50,12 +50,8 @@ end, { name = "depthwise_conv" })
 ---@param job gpu.ConvJob
 ---@param scratch gpu.Array[] gets the arrays to free afterwards
 return function(job, scratch)
-  local x, channels, out = job.x, #job.weights, job.outs[1]
-  if channels > job.groups then -- several filters for each channel, which is then given that many times
-    local shape, repeated = x.shape, x.shape
-    shape[#shape], repeated[#shape + 1] = channels, channels // job.groups
-    x = core.regroup(x:unsqueeze(-1):broadcast(repeated), shape)
-  end
+  local channels, out = #job.weights, job.outs[1]
+  local x = plans.channel_for_each(job.x, channels)
   local plan = plans.depthwise(out, job.weights, job.axes)
   local weights = core.regroup(job.weights, { channels, job.weights.size // channels }):transpose()
   if weights.strides[2] ~= 1 then

@@ -2,6 +2,7 @@
 -- padded, the pixels under one row of taps lie end to end. A view of those overlapping windows has that many times the
 -- channels, and needs a single tap along the last spatial axis.
 local boxes = require "gpu.kernels.conv.boxes"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local plans = require "gpu.kernels.conv.plans"
 
@@ -32,8 +33,8 @@ local function padded(x, dtype, before, width, channels, scratch)
   shape[last - 1], shape[last] = width, channels
   local copy = gpu.empty(shape, { dtype = dtype, device = x.device })
   scratch[#scratch + 1] = copy
-  local across = boxes.covering(channels, 1, FEW)
-  local box, count = boxes.choose(shape, last - 1, boxes.covering(copy.size, 256, COPIED) // across)
+  local across = covering(channels, 1, FEW)
+  local box, count = boxes.choose(shape, last - 1, covering(copy.size, 256, COPIED) // across)
   box[last] = across
   copy_shifted:launch(count, copy, x, box, before)
   shape[last - 1], shape[last] = width * channels, nil

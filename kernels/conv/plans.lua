@@ -1,12 +1,13 @@
 -- Chooses the boxes of gpu.conv's kernels, by rule.
 local boxes = require "gpu.kernels.conv.boxes"
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local memory = require("gpu.kernels.matmul.plans").memory
 local operands = require "gpu.arrays.operands"
 
 local plans = {}
-local cdiv, covering = gpu.cdiv, boxes.covering
+local cdiv = gpu.cdiv
 
 local VECTOR, STEP = 16, 128 -- bytes; a step along K is one row of a tile in shared memory
 
@@ -123,6 +124,17 @@ end
 function plans.depthwise(out, weights, axes)
   local key = "depthwise" .. core.layouts_key(out, weights) .. out.device
   return recent[key] or recall(key, new_depthwise, out.shape, weights, axes)
+end
+
+-- The input of a depthwise convolution, with each channel given once for each of its filters.
+---@param x gpu.Array
+---@param filters integer
+---@return gpu.Array
+function plans.channel_for_each(x, filters)
+  local shape, repeated = x.shape, x.shape
+  if filters <= shape[#shape] then return x end
+  shape[#shape], repeated[#shape + 1] = filters, filters // shape[#shape]
+  return core.regroup(x:unsqueeze(-1):broadcast(repeated), shape)
 end
 
 return plans

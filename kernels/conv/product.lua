@@ -42,18 +42,13 @@ local kernel = gpu.kernel(function(x, weights, plan, how, ending)
   local corner, patch_box = boxes.corner(shape, plan.box, gpu.bid(1), gpu.bid(2)), { table.unpack(plan.box) }
   patch_box[#patch_box] = plan.depth
   local taps, chunks = constant(#weights), cdiv(weights.shape[3], plan.depth)
-  local sums = gpu.zeros(plan.transposed and { plan.columns, plan.rows } or { plan.rows, plan.columns }, how.sums)
+  local sums = gpu.zeros({ plan.rows, plan.columns }, how.sums)
   for step = 0, taps * chunks - 1 do
     local tap, chunk = step % taps, step // taps
     local patch = patch_of(x, how, corner, tap, chunk, chunks, patch_box):reshape { plan.rows, plan.depth }
     local filters = weights[tap + 1]:load({ gpu.bid(2), chunk + 1 }, { plan.columns, plan.depth }, { pad = 0 })
-    if plan.transposed then
-      sums = gpu.mma(filters, patch:transpose(), sums, { tf32 = how.tf32 })
-    else
-      sums = gpu.mma(patch, filters:transpose(), sums, { tf32 = how.tf32 })
-    end
+    sums = gpu.mma(patch, filters:transpose(), sums, { tf32 = how.tf32 })
   end
-  if plan.transposed then sums = sums:transpose() end
   boxes.finish(sums:reshape(plan.box), corner, ending, group)
 end, { name = "conv" })
 

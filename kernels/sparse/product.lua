@@ -1,6 +1,7 @@
 -- A sparse matrix times a vector or a matrix. Each block takes the same count of values, however they fall into rows,
 -- and adds up their products by a segmented scan. It writes the rows that end there, and leaves its *tail*, the sum for
 -- the row that goes on. A second launch adds the tails to their rows. With no atomics, the order of the sums is fixed.
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
 local summings = require("gpu.kernels.matmul.plans").summings
@@ -99,10 +100,8 @@ end, { name = "csr_tails" })
 ---@param x gpu.Array a vector, or a matrix of 1 to WIDEST_SLAB columns
 ---@param y gpu.Array in the dtype of the sums
 local function launch(pattern, values, x, y)
-  local width, W = x.shape[2] or 1, 1
-  while W < math.min(width, WIDEST) do
-    W = 2 * W
-  end
+  local width = x.shape[2] or 1
+  local W = covering(width, 1, WIDEST)
   local on_cpu = y.device == "cpu"
   local T = on_cpu and math.max(1024 // W, 64) or W == 1 and 256 or math.max(512 // W, 8)
   local least = math.max(T, GRAIN)

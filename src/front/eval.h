@@ -164,6 +164,10 @@ static inline const Node *known_scalar(Value value) {
   return value.kind == VALUE_NODE && is_scalar(value.node) ? ir_as_constant(value.node) : NULL;
 }
 
+static inline bool is_false(Value value) {
+  return is_boolean(value) && is_scalar(value.node) && ir_is_integer(value.node, false);
+}
+
 // Something known at compile time has chosen what the current function does.
 static inline void note_known_choice(Eval *e) { e->may_be_switched_off |= !e->frame->proto->source.library; }
 

@@ -68,10 +68,6 @@ static Value chosen_table(Eval *e, const Lookup *l, const Value *items, int dept
   return table_value(stand_in);
 }
 
-static bool is_false(Value value) {
-  return is_boolean(value) && known_scalar(value) && !ir_is_integer(value.node, true);
-}
-
 // An optional that is there must be true.
 static bool may_be_false(Value value) { return is_boolean(value) && !ir_is_integer(value.node, true); }
 

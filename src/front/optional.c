@@ -5,10 +5,6 @@
 #include "front/builtin.h"
 #include "front/table.h"
 
-static bool is_false(Value value) {
-  return is_boolean(value) && is_scalar(value.node) && ir_is_integer(value.node, false);
-}
-
 static bool is_present(Value value) { return is_numeric(value) || value.kind == VALUE_TABLE; }
 
 bool optional_unites(Value a, Value b, bool *or_false) {

@@ -45,7 +45,10 @@ static inline bool dtype_is_unsigned(DType dtype) { return dtype_info[dtype].kin
 static inline bool dtype_is_integer(DType dtype) { return dtype_is_signed(dtype) || dtype_is_unsigned(dtype); }
 // Only arrays are complex. No node of the IR is, and no Scalar: see front/complex.h.
 static inline bool dtype_is_complex(DType dtype) { return dtype_info[dtype].kind == KIND_COMPLEX; }
-static inline DType dtype_of_parts(DType complex) { return complex == DTYPE_C64 ? DTYPE_F32 : DTYPE_F64; }
+// A real dtype is its own.
+static inline DType dtype_of_parts(DType dtype) {
+  return dtype == DTYPE_C64 ? DTYPE_F32 : dtype == DTYPE_C128 ? DTYPE_F64 : dtype;
+}
 // Narrow dtypes are for storage: the IR moves, selects, converts and multiplies matrices of them, and nothing else.
 static inline bool dtype_is_narrow(DType dtype) { return dtype != DTYPE_BOOL && dtype_bytes(dtype) < 4; }
 

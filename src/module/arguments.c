@@ -130,7 +130,7 @@ bool is_complex_number(lua_State *L, int index) {
 
 Element check_element(lua_State *L, int index, DType dtype) {
   Element element = {{0}};
-  DType part = dtype_is_complex(dtype) ? dtype_of_parts(dtype) : dtype;
+  DType part = dtype_of_parts(dtype);
   if (!is_complex_number(L, index)) return scalar_write(part, check_scalar(L, index, part), element.bytes), element;
   if (part == dtype) fail(L, "%s cannot hold a complex number: use \"c64\" or \"c128\"", dtype_name(dtype));
   for (ptrdiff_t i = 0; i < 2; i++, lua_pop(L, 1)) {

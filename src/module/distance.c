@@ -57,8 +57,7 @@ static double typical_size(Side a, Side b, size_t count) {
 static int core_distance(lua_State *L) {
   Side a = {luaL_checkstring(L, 1), check_dtype_name(L, 2)}, b = {luaL_checkstring(L, 3), check_dtype_name(L, 4)};
   size_t parts = dtype_is_complex(a.dtype) ? 2 : 1; // each is compared by itself
-  if (dtype_is_complex(a.dtype)) a.dtype = dtype_of_parts(a.dtype);
-  if (dtype_is_complex(b.dtype)) b.dtype = dtype_of_parts(b.dtype);
+  a.dtype = dtype_of_parts(a.dtype), b.dtype = dtype_of_parts(b.dtype);
   size_t count = lua_rawlen(L, 1) / (size_t)dtype_bytes(a.dtype), place = 0;
   luaL_argcheck(L, count == lua_rawlen(L, 3) / (size_t)dtype_bytes(b.dtype), 3, "another length");
   double relative = 0, least = 0, worst = 0;

@@ -158,7 +158,7 @@ static void read_element(lua_State *L, TableReader *reader) {
          show_list(L, reader->view->rank, reader->path), show_value(L, -1), lua_typename(L, reader->element_type));
   reader->element_type = type;
   Element element = check_element(L, -1, dtype);
-  DType part = dtype_is_complex(dtype) ? dtype_of_parts(dtype) : dtype;
+  DType part = dtype_of_parts(dtype);
   if (reader->exactly && dtype_is_float(part) && lua_isinteger(L, -1)) {
     double held = scalar_read(part, element.bytes).f;
     if (!float_is_integer(held) || (int64_t)held != lua_tointeger(L, -1))

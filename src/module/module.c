@@ -39,9 +39,10 @@ static const char *const in_linalg[] = {
 static const char *const also_in_linalg[][2] = {
     {"matmul", "matmul"}, {"transpose", "matrix_transpose"}, {"tensordot", "tensordot"}, {"vecdot", "vecdot"}};
 
-// The functions of `gpu.fft`, likewise.
+// The functions of `gpu.fft` and `gpu.optim`, likewise.
 static const char *const in_fft[] = {"fft",    "ifft", "fftn",  "ifftn",   "rfft",     "irfft",    "rfftn",
                                      "irfftn", "hfft", "ihfft", "fftfreq", "rfftfreq", "fftshift", "ifftshift"};
+static const char *const in_optim[] = {"adamw", "sgd"};
 
 // Functions of `gpu` that must see all the work of the function that they are given, and no other.
 static const char *const unrecorded[] = {"capture", "time", "profile"};
@@ -146,36 +147,27 @@ static void add_operations(lua_State *L, OperationKind kind) {
   }
 }
 
-static void add_linalg(lua_State *L) {
-  lua_createtable(L, 0, COUNT_OF(in_linalg) + COUNT_OF(also_in_linalg));
-  for (int i = 0; i < COUNT_OF(in_linalg); i++) {
-    library_push(L, "gpu.linalg", in_linalg[i], true);
-    lua_setfield(L, -2, in_linalg[i]);
+// Pushes a table of a module's functions. Those whose names contain `composed` are made of operations that gpu.fuse can
+// join; none is if that is NULL.
+static void push_functions(lua_State *L, const char *module, const char *const *names, int count,
+                           const char *composed) {
+  lua_createtable(L, 0, count);
+  for (int i = 0; i < count; i++) {
+    library_push(L, module, names[i], composed && strstr(names[i], composed));
+    lua_setfield(L, -2, names[i]);
   }
+}
+
+static void add_namespaces(lua_State *L) {
+  push_functions(L, "gpu.linalg", in_linalg, COUNT_OF(in_linalg), "");
   for (int i = 0; i < COUNT_OF(also_in_linalg); i++) {
     lua_getfield(L, -2, also_in_linalg[i][0]);
     lua_setfield(L, -2, also_in_linalg[i][1]);
   }
   lua_setfield(L, -2, "linalg");
-}
-
-// Only the shifts are made of operations that gpu.fuse can join.
-static void add_fft(lua_State *L) {
-  lua_createtable(L, 0, COUNT_OF(in_fft));
-  for (int i = 0; i < COUNT_OF(in_fft); i++) {
-    library_push(L, "gpu.fft", in_fft[i], strstr(in_fft[i], "shift") != NULL);
-    lua_setfield(L, -2, in_fft[i]);
-  }
+  push_functions(L, "gpu.fft", in_fft, COUNT_OF(in_fft), "shift");
   lua_setfield(L, -2, "fft");
-}
-
-static void add_optim(lua_State *L) {
-  static const char *const names[] = {"adamw", "sgd"};
-  lua_createtable(L, 0, COUNT_OF(names));
-  for (int i = 0; i < COUNT_OF(names); i++) {
-    library_push(L, "gpu.optim", names[i], false);
-    lua_setfield(L, -2, names[i]);
-  }
+  push_functions(L, "gpu.optim", in_optim, COUNT_OF(in_optim), NULL);
   lua_setfield(L, -2, "optim");
 }
 
@@ -211,9 +203,7 @@ static void push_gpu(lua_State *L) {
     lua_setfield(L, -2, in_lua[i][1]);
   }
   add_operations(L, OPERATION_FUNCTION);
-  add_linalg(L);
-  add_fft(L);
-  add_optim(L);
+  add_namespaces(L);
   for (int i = 0; i < COUNT_OF(unrecorded); i++) make_unrecorded(L, unrecorded[i]);
   lua_pushvalue(L, -1);
   front_bind_module(L);

@@ -1,7 +1,7 @@
 -- Plans and launches attention's backward pass, for arguments that gpu.attention has accepted.
 local blocks = require "gpu.kernels.attention.blocks"
 local core = require "gpu.core"
-local covering = require("gpu.kernels.conv.boxes").covering
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local kernels = require "gpu.kernels.attention.backward.kernels"
 local operands = require "gpu.arrays.operands"

@@ -19,7 +19,7 @@ end
 -- A real view, with a last axis for the two parts.
 ---@param z gpu.Array
 ---@return gpu.Array
-local function pairs_of(z) return z:bitcast(z.dtype == "c64" and "f32" or "f64") end
+local function pairs_of(z) return z:bitcast(core.part_dtypes[z.dtype]) end
 
 ---@param z gpu.Array
 ---@return gpu.Array re, gpu.Array im views
@@ -106,7 +106,7 @@ end
 function complex.matmul(x, y, options)
   options = operands.options(options, "tf32, out")
   local dtype = gpu.result_type(operands.array("matmul", x), operands.array("matmul", y, "the second argument"))
-  local part = dtype == "c64" and "f32" or "f64"
+  local part = core.part_dtypes[dtype]
   local function split(z) return gpu.real(z):astype(part), gpu.imag(z):astype(part) end
   local function product(p, q) return gpu.matmul(p, q, { tf32 = options.tf32 }) end
   local a, b = split(x)

@@ -277,9 +277,13 @@ end
 
 local function add_both(a1, a2, b1, b2) return a1 + b1, a2 + b2 end
 
--- The two terms cancel by at most the line's length, for which f64 has bits to spare.
+-- The sums of squared distances from the mean, from f64 sums of distances from a line's first element and of their
+-- squares, as tiles or arrays. The two terms cancel by at most the line's length, for which f64 has bits to spare.
+---@param share number 1 over that length
+function reductions.centred(sums, squares, share) return gpu.maximum(squares - sums * sums * share, 0) end
+
 local function spread_of_moments(how, sums, squares)
-  local variance = (gpu.maximum(squares - sums * sums * how.share, 0) * how.scale):astype "f32"
+  local variance = (reductions.centred(sums, squares, how.share) * how.scale):astype "f32"
   return how.takes_root and variance:sqrt() or variance
 end
 

@@ -1,5 +1,6 @@
 -- Functions of the last axis that first sum up each row and then change each element: softmax and the norms.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local lines = require "gpu.arrays.lines"
@@ -207,10 +208,7 @@ local function launch(how, kernels, out, x, ...)
   end
   local limits = x.dtype == "f64" and F64 or USUAL
   if width <= limits.widest then
-    local side = 16
-    while side < width do
-      side = 2 * side
-    end
+    local side = covering(width, 16)
     local shape = { math.max(limits.area // side, 1), side }
     local grid = { gpu.cdiv(count, shape[1]), warps = math.min(shape[1] * side // limits.elements_a_warp, MOST_WARPS) }
     return kernels.whole:launch(grid, nil, out, x, shape, ...)

@@ -20,7 +20,7 @@ local turn ---@type gpu.Array see core.collective
 -- What is reduced in place of a dtype. Open MPI's sums of narrow integers saturate, and it has no narrow floats.
 local WIDER = { bool = "i32", i8 = "i32", i16 = "i32", u8 = "u32", u16 = "u32", f8e4m3 = "f32", f8e5m2 = "f32" }
 local WIDER_ON_CPU = setmetatable({ f16 = "f32", bf16 = "f32" }, { __index = WIDER })
-local PARTS = { c64 = "f32", c128 = "f64" }
+local PARTS = core.part_dtypes
 
 -- ---- Arguments
 

@@ -12,12 +12,12 @@
 --
 -- Places in a line, and positions in an array, count from 0 here.
 local butterflies = require "gpu.fft.butterflies"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
-local radices = require "gpu.fft.radices"
 local tables = require "gpu.fft.tables"
 
 local arange, unroll, where = gpu.arange, gpu.unroll, gpu.where
-local padded, times, DIGIT = radices.padded, butterflies.times, tables.DIGIT
+local times, DIGIT = butterflies.times, tables.DIGIT
 local ZEROS = { pad = 0 }
 
 -- ---- Frames
@@ -38,14 +38,14 @@ end
 local function number_in(bits, bases, first)
   if first > #bases then return bits, true end
   local base = bases[first]
-  local higher, is_real = number_in(bits // padded(base), bases, first + 1)
-  local digit = bits % padded(base)
+  local higher, is_real = number_in(bits // covering(base), bases, first + 1)
+  local digit = bits % covering(base)
   return higher * base + digit, (digit < base) & is_real
 end
 
 local function bits_of(number, bases, first)
   if first > #bases then return number end
-  return bits_of(number // bases[first], bases, first + 1) * padded(bases[first]) + number % bases[first]
+  return bits_of(number // bases[first], bases, first + 1) * covering(bases[first]) + number % bases[first]
 end
 
 -- Where the elements of pass k's tiles are. Tiles are {lines, lanes}, or {lanes, lines} if neighbours in memory lie
@@ -54,7 +54,7 @@ local function frame_of(trip, passes, k, inner)
   local across, bases, width, later = passes[k].across, bases_of(passes, k), 1, 1
   local frame = { across = across, bases = bases, lanes = 1, inner = 1, column = 0 }
   for j, base in ipairs(bases) do
-    frame.lanes, width = frame.lanes * base, width * padded(base)
+    frame.lanes, width = frame.lanes * base, width * covering(base)
     if j == #passes - k then later = width end
   end
   local bits = arange(0, width - 1, "i32"):unsqueeze(across and 2 or 1)
@@ -136,7 +136,7 @@ local function rearranged(list, count, rearrange)
   for q, z in ipairs(list) do
     re[q], im[q] = z[1], z[2]
   end
-  re, im = rearrange(stacked(re, padded(#list))), rearrange(stacked(im, padded(#list)))
+  re, im = rearrange(stacked(re, covering(#list))), rearrange(stacked(im, covering(#list)))
   for q in unroll(1, count) do
     out[q] = { re[q], im[q] }
   end
@@ -147,8 +147,8 @@ end
 local function exchanged(list, from, to, radix)
   return rearranged(list, radix, function(all)
     local lines = to.line.size
-    all = all:permute(from.across and { 3, 1, 2 } or { 2, 1, 3 }):reshape { lines, -1, padded(radix), to.later }
-    all = all:permute({ 3, 1, 2, 4 }):reshape { padded(radix), lines, -1 }
+    all = all:permute(from.across and { 3, 1, 2 } or { 2, 1, 3 }):reshape { lines, -1, covering(radix), to.later }
+    all = all:permute({ 3, 1, 2, 4 }):reshape { covering(radix), lines, -1 }
     return to.across and all:transpose() or all
   end)
 end

@@ -1,6 +1,8 @@
 -- The trips that transform lines of one length, with their tables. The plans that were used lately are kept.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
+local lists = require "gpu.fusion.lists"
 local operands = require "gpu.arrays.operands"
 local radices = require "gpu.fft.radices"
 local remembering = require "gpu.fusion.remembering"
@@ -116,7 +118,7 @@ local function add_trips(plan, n)
   else
     local bytes, shared =
       2 * core.element_bytes[problem.dtype], operands.devices[problem.device].capabilities.shared_memory
-    local limits = { bytes = bytes, elements = math.min(REGISTER_BYTES, radices.padded(shared + 1) // 2) // bytes }
+    local limits = { bytes = bytes, elements = math.min(REGISTER_BYTES, covering(shared + 1) // 2) // bytes }
     blocks = radices.for_gpu(n, problem.reads_across, problem.has_inner, limits)
   end
   for _, block in ipairs(blocks) do
@@ -126,24 +128,17 @@ local function add_trips(plan, n)
   return blocks
 end
 
-local function reversed(list)
-  local out = {}
-  for k, item in ipairs(list) do
-    out[#list + 1 - k] = item
-  end
-  return out
-end
-
 -- Bluestein's algorithm: between two chirps, a transform is a convolution, which may have any length from 2 n - 1 on.
 ---@param plan fft.Plan
 ---@param n integer
 local function add_convolution(plan, n)
-  local size, problem = radices.padded(2 * n - 1), plan.problem
+  local size, problem = covering(2 * n - 1), plan.problem
   local blocks = add_trips(plan, size)
   local middle, done = plan[#plan], blocks[#blocks].length
   middle.spectrum = placed(plan, tables.chirp_spectrum(problem.dtype, n, size))
   local across = middle.passes[#middle.passes].across
-  middle.passes_back = passes_of(plan, reversed(blocks[#blocks].radices), across, problem.has_inner)
+  local backwards = lists.reverse { table.unpack(blocks[#blocks].radices) }
+  middle.passes_back = passes_of(plan, backwards, across, problem.has_inner)
   for k = #blocks - 1, 1, -1 do
     add_trip(plan, blocks[k], size, done)
     done = done * blocks[k].length

@@ -1,5 +1,6 @@
 -- Factors a length into trips through memory, and each trip into passes. On a GPU the choice is the cheapest by a rough
 -- count of instructions for each element.
+local covering = require "gpu.arrays.covering"
 local radices = {}
 
 local LARGEST_RADIX, MOST_PASSES = 32, 4
@@ -19,12 +20,6 @@ local MEMORY_COST, TWIDDLE_COST, EXCHANGE_COST = 150, 8, 16
 ---@class fft.Limits
 ---@field bytes integer of a complex number
 ---@field elements integer the most in a block
-
--- The least power of two from n on.
----@param n integer
----@return integer
-local function padded(n) return n <= 1 and 1 or 2 * padded((n + 1) // 2) end
-radices.padded = padded
 
 -- The prime factors that can be radices, and what is left of n.
 ---@param n integer
@@ -73,13 +68,13 @@ end
 ---@param limits fft.Limits
 ---@return fft.Block?
 local function block_of(list, n, reads_across, writes_across, limits)
-  local size, share = 1, padded(math.max(table.unpack(list))) -- of a line with its spare lanes; and a thread's part
+  local size, share = 1, covering(math.max(table.unpack(list))) -- of a line with its spare lanes; and a thread's part
   for _, radix in ipairs(list) do
-    size = size * padded(radix)
+    size = size * covering(radix)
   end
   local cost = MEMORY_COST + (#list - 1) * EXCHANGE_COST * size / n
   for k, radix in ipairs(list) do
-    cost = cost + (BUTTERFLY_COSTS[radix] + (k > 1 and TWIDDLE_COST or 0)) * (size / padded(radix)) / (n / radix)
+    cost = cost + (BUTTERFLY_COSTS[radix] + (k > 1 and TWIDDLE_COST or 0)) * (size / covering(radix)) / (n / radix)
     -- Few lanes read or write scraps of cache lines.
     local ends = (k == 1 and not reads_across and 1 or 0) + (k == #list and not writes_across and 1 or 0)
     cost = cost + ends * LINE_BYTES / math.min(n // radix, LINE_BYTES // limits.bytes)
@@ -173,7 +168,7 @@ function radices.for_cpu(n, count)
     list[slot] = (list[slot] or 1) * factors[k]
   end
   for k, radix in ipairs(list) do
-    blocks[k] = { radices = { radix }, length = radix, lines = math.min(padded(count * n // radix), CPU_LINES) }
+    blocks[k] = { radices = { radix }, length = radix, lines = math.min(covering(count * n // radix), CPU_LINES) }
   end
   return blocks
 end

@@ -1,9 +1,9 @@
 -- A forward transform along one axis. The others are this with a conjugate before it, after it, or both.
 local common = require "gpu.library.common"
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local plans = require "gpu.fft.plans"
-local radices = require "gpu.fft.radices"
 local tables = require "gpu.fft.tables"
 
 local MOST_FOR_I32 = 1 << 29 -- elements; a convolution has up to four times as many
@@ -71,7 +71,7 @@ return function(x, y, step)
     dtype = (y.dtype == "f64" or y.dtype == "c128") and "f64" or "f32",
     kind = step.kind,
     n = step.n,
-    count = is_cpu and radices.padded(math.min(outer * inner, MANY)) or 0,
+    count = is_cpu and covering(math.min(outer * inner, MANY)) or 0,
     index = outer * inner * step.n < MOST_FOR_I32 and "i32" or "i64",
     has_inner = inner > 1,
     reads_across = outer * inner > 1 and math.abs(strides[inner > 1 and 3 or 1]) < math.abs(strides[2]),

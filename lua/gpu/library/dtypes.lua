@@ -15,7 +15,7 @@ local FORMATS = {
   f64 = { 52, -1022, 1023 },
 }
 
-local PARTS = { c64 = "f32", c128 = "f64" }
+local PARTS = core.part_dtypes
 
 local KINDS = {
   ["signed integer"] = "^i",

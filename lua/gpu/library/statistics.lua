@@ -35,15 +35,13 @@ local function squared_distances(x, axes, is_contiguous)
     local centred = x - x:mean(axes, KEEP)
     return (centred * centred):sum(axes, KEEP)
   end
-  -- One reading. Measured from a line's first element, the two terms cancel by at most the line's length, for which
-  -- f64 has bits to spare.
+  -- In one reading, as reductions.spread does it, but of operations that join.
   local first = x
   for _, axis in ipairs(axes) do
     first = first:slice(axis, 1, 1)
   end
   local moved = x:astype "f64" - first:astype "f64"
-  local total = moved:sum(axes, KEEP)
-  return ((moved * moved):sum(axes, KEEP) - total * total / length):maximum(0)
+  return reductions.centred(moved:sum(axes, KEEP), (moved * moved):sum(axes, KEEP), 1 / length)
 end
 
 -- Whether the axes are the last, both in the shape and in memory.

@@ -3,6 +3,7 @@
 --
 -- A tile is {row, column, matrix}, so that the CPU's vectors run along the batch. Its side is a power of two, with
 -- zeros beyond the matrix. Rows and columns are picked by a mask and a sum, so the steps stay a loop.
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local matrices = require "gpu.linalg.matrices"
 
@@ -143,10 +144,7 @@ end
 ---@param a gpu.Array
 ---@return integer side, integer count
 local function tile_for(a)
-  local side = 2
-  while side < a.shape[a.ndim] do
-    side = 2 * side
-  end
+  local side = covering(a.shape[a.ndim], 2)
   return side, math.min(TILE_ELEMENTS // (side * side), MOST_MATRICES)
 end
 

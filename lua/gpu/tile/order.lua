@@ -1,4 +1,5 @@
 -- Operations that put a tile's elements in order. Ties go to the lower index.
+local covering = require "gpu.arrays.covering"
 local op = require "gpu.intrinsics"
 local element_bytes = require("gpu.core").element_bytes
 local line = require("gpu.tile.shape").line
@@ -203,10 +204,7 @@ end
 ---@param holding gpu.Holding? of a tile that is one line, whose side is a power of two
 ---@return Tile
 function order.places(key, bits, holding)
-  local length, padded = key.shape[2], 1
-  while padded < length do
-    padded = 2 * padded
-  end
+  local length, padded = key.shape[2], covering(key.shape[2])
   local position, place_bits = line(op.arange(0, padded - 1, 1, "u32"), 2, 3), log2(padded)
   if padded > length then key = order.or_last(op.lt(position, length), op.take_along(key, position + 1, 2)) end
   local tags, places = order.by_thread(op.astype(key, "u32") << place_bits | position, holding), nil

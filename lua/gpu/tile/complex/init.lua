@@ -8,7 +8,7 @@ local op = require "gpu.intrinsics"
 local complex = {}
 local is, new, each, parts = Complex.is, Complex.new, Complex.each, Complex.parts
 
-local PARTS = { c64 = "f32", c128 = "f64" }
+local PARTS = require("gpu.core").part_dtypes
 
 local function tile(name, x)
   if not is(x) then op.check_tile(name, x, "the argument") end
