@@ -80,23 +80,30 @@ def own_compile(contest, job, goal):
     return [Line(contest.row.name, own, "ms", at_most(goal), config=f"and NVRTC {figure(nvrtc)} ms")]
 
 
+def start_line(name, ours, folder, goal):
+    """The milliseconds to a first result, beyond those of a bare context."""
+    bare = functools.partial(output, build(COSTS / "bare_context.c", folder))
+    ours()
+    times = best_alternating({OURS: ours, "bare": bare}, 5)
+    detail = f"{times[OURS] * 1e3:.0f} ms in all; a bare CUDA context takes {times['bare'] * 1e3:.0f} ms"
+    return Line(name, (times[OURS] - times["bare"]) * 1e3, "ms", at_most(goal), config=detail)
+
+
 @row("start", "costs")
 def start(_):
     with tempfile.TemporaryDirectory() as folder:
-        bare = functools.partial(output, build(COSTS / "bare_context.c", folder))
         ours = functools.partial(output, BUILD / "gputile", COSTS / "first_result.lua", GPUTILE_CACHE=folder)
-        ours()
-        times = best_alternating({OURS: ours, "bare": bare}, 5)
-    detail = f"{times[OURS] * 1e3:.0f} ms in all; a bare CUDA context takes {times['bare'] * 1e3:.0f} ms"
-    return [Line("start", (times[OURS] - times["bare"]) * 1e3, "ms", at_most(50), config=detail)]
+        return [start_line("start", ours, folder, 50)]
 
 
-@row("call", "costs")
-def call(_):
-    flags = f"-I{BENCH.parent / 'src'}", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lgputile"
+@row("start-from-bundle", "costs")
+def start_from_bundle(contest):
     with tempfile.TemporaryDirectory() as folder:
-        plain, lending = map(float, output(build(COSTS / "call.c", folder, *flags)).split())
-    return [Line("call", plain, "us", at_most(2)), Line("call, with an array", lending, "us", at_most(2))]
+        script, bundle, absent = COSTS / "first_result.lua", f"{folder}/add.kernels", f"{folder}/absent"
+        output(BUILD / "gputile", "--bundle", bundle, script, GPUTILE_CACHE=folder)
+        settings = {"GPUTILE_BUNDLE": bundle, "GPUTILE_NVRTC": absent, "GPUTILE_CACHE": absent}
+        ours = functools.partial(output, BUILD / "gputile", script, **settings)
+        return [start_line(contest.row.name, ours, folder, 30)]
 
 
 @row("require", "costs")

@@ -490,6 +490,7 @@
 ---@field sync fun() # Waits for all queued work.
 ---@field memory fun(id?: string): { used: integer, peak: integer, reserved: integer } # A device's memory, in bytes.
 ---@field info fun(): string # Describes the devices, the driver, NVRTC and the cache.
+---@field bundle fun(path: string) # Makes the kernels of a file from `gputile --bundle` available, with no NVRTC.
 ---@field stream fun(id?: string): gpu.Stream # A queue whose work may overlap that of others.
 ---@field fuse fun(f: function): function # Gives f with its whole-array operations run as a few kernels.
 ---@field grad fun(f: function): function # Gives a function with f's value, its gradients, and its other results.

@@ -45,6 +45,10 @@ GPUTILE_API int gputile_run(struct lua_State *L, const char *source, const char 
 /* Waits for all queued work, as gpu.sync() does. Fails if a kernel did. */
 GPUTILE_API int gputile_sync(struct lua_State *L);
 
+/* Makes the kernels of a bundle available, as gpu.bundle does for a file. The bytes are copied. Call it before the
+ * first use of a device. */
+GPUTILE_API int gputile_load_bundle(struct lua_State *L, const void *bytes, size_t size);
+
 /* The message of the latest failure, or "". It lasts until the next failure. */
 GPUTILE_API const char *gputile_error(struct lua_State *L);
 

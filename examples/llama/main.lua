@@ -70,6 +70,7 @@ local function main(...)
   end
   local llama, vocabulary, prefix = model.new(parameters, context), tokeniser.read(folder .. "/tokenizer.json")
   local stops = chat.stops(folder, vocabulary)
+  if os.getenv "GPUTILE_RECORD" then llama:warm_up() end -- so that the bundle serves any prompt
   gpu.seed(options.seed)
   io.stdout:setvbuf "no"
 

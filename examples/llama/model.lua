@@ -1,7 +1,10 @@
 -- Llama on whole arrays, for one text at a time.
 local gpu = require "gpu"
 
-local CHUNK = 512 -- the most tokens of a prompt that one step takes, which bounds its temporary arrays
+-- How many tokens one step on a GPU may take. A prompt is padded to one of these, since any other length would be
+-- planned anew, which takes longer than the step. The last bounds the temporary arrays.
+local LENGTHS = { 1, 16, 32, 64, 128, 256, 384, 512 }
+local CHUNK = LENGTHS[#LENGTHS]
 
 ---@class llama.Model
 ---@field weights llama.Weights
@@ -30,8 +33,9 @@ end
 -- differs between two steps of as many tokens is in its arrays, so a graph of it serves at any position.
 ---@param ids gpu.Array {n}; as in the files, they count from 0
 ---@param positions gpu.Array {n}, consecutive, from 1 for a text's first token
+---@param last gpu.Array? {1}: the place among them of the text's last token, if padding may follow it
 ---@return gpu.Array logits {vocabulary}
-function Model:step(ids, positions)
+function Model:step(ids, positions, last)
   local weights, n = self.weights, #ids
   local function by_head(x) return x:reshape({ n, -1, #self.columns }):permute { 2, 1, 3 } end
   local cos, sin = self.cos:take(positions, 1), self.sin:take(positions, 1)
@@ -52,9 +56,41 @@ function Model:step(ids, positions)
     local gate, up = linear(h, layer.gate), linear(h, layer.up)
     x = x + linear(gate * gpu.sigmoid(gate) * up, layer.down)
   end
-  return linear(gpu.rms_norm(x:slice(1, n), weights.norm, weights.epsilon), weights.head)[1]
+  x = last and x:take(last, 1) or x:slice(1, n)
+  return linear(gpu.rms_norm(x, weights.norm, weights.epsilon), weights.head)[1]
 end
 Model.step = gpu.fuse(Model.step)
+
+-- One step, for the text's tokens from `first` to `last`. Padding leaves keys that later tokens overwrite unseen; where
+-- the context has no room for it, the step starts earlier.
+---@param model llama.Model
+---@param ids integer[]
+---@param first integer
+---@param last integer
+---@return gpu.Array logits
+local function read_chunk(model, ids, first, last)
+  local length, padded = last - first + 1, {}
+  for _, allowed in ipairs(model.cos.device == "cpu" and {} or LENGTHS) do
+    if allowed >= length then
+      length = math.min(allowed, model.context)
+      break
+    end
+  end
+  first = math.min(first, model.context - length + 1)
+  for i = 1, length do
+    padded[i] = ids[first + i - 1] or 0
+  end
+  local place = length > 1 and gpu.array({ last - first + 1 }, "i64") or nil
+  return model:step(gpu.array(padded, "i64"), gpu.arange(first, first + length - 1), place)
+end
+
+-- Plans and compiles a step of each length, so that no later prompt waits for that. Nothing runs, since the steps are
+-- only captured.
+function Model:warm_up()
+  for _, length in ipairs(LENGTHS) do
+    gpu.capture(function() read_chunk(self, {}, 1, math.min(length, self.context)) end):free()
+  end
+end
 
 -- Takes in a whole text, but for the start that the cache holds already, as it does of a chat's earlier turns.
 ---@param ids integer[]
@@ -69,8 +105,7 @@ function Model:read(ids)
     if kept == i - 1 and i < #ids and self.seen[i] == id then kept = i end
   end
   for first = kept + 1, #ids, CHUNK do
-    local last = math.min(first + CHUNK - 1, #ids)
-    logits = self:step(gpu.array({ table.unpack(ids, first, last) }, "i64"), gpu.arange(first, last))
+    logits = read_chunk(self, ids, first, math.min(first + CHUNK - 1, #ids))
   end
   self.seen = table.move(ids, 1, #ids, 1, {})
   return logits

@@ -1,4 +1,5 @@
 -- Chooses the tiles of attention from its shapes, and among how many blocks the keys are divided.
+local bundles = require "gpu.bundles"
 local core = require "gpu.core"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
@@ -38,6 +39,7 @@ local WIDEST_USUAL, MOST_KEPT = 256, 256
 
 ---@class gpu.AttentionPlan
 ---@field grid table
+---@field unit "wgmma"|"mma"|"fma"
 ---@field tile gpu.AttentionTile
 ---@field width integer of the tiles of q and k
 ---@field value_width integer
@@ -70,6 +72,7 @@ function plans.make(sizes, unit, tile, group, parts)
   local value_step = unit == "wgmma" and 32 or step
   return {
     grid = { cdiv(rows, tile.rows), heads, sizes.batch * parts, stages = tile.stages, warps = tile.warps },
+    unit = unit,
     tile = tile,
     width = cdiv(sizes.width, step) * step,
     value_width = cdiv(sizes.value_width, value_step) * value_step,
@@ -165,6 +168,22 @@ local function choose(id, dtype, sizes, has_length)
   return plans.make(sizes, half and not one_query and id ~= "cpu" and "mma" or "fma", tile, group, math.max(parts, 1))
 end
 
+-- With a bundle, the tiles are those of the nearest sizes that it was recorded with.
+---@param id string
+---@param dtype string
+---@param sizes gpu.AttentionSizes
+---@param has_length boolean
+---@return gpu.AttentionPlan
+local function choose_as_bundled(id, dtype, sizes, has_length)
+  local traits = { dtype, has_length, sizes.queries == 1 }
+  local like = bundles.nearest(id, "attention", sizes, { "queries", "keys", "batch" }, traits)
+  local model = choose(id, dtype, like, has_length)
+  if like == sizes then return model end
+  local plan = plans.make(sizes, model.unit, model.tile, model.group or 1, model.parts)
+  plan.join.rows, plan.join.grid[1] = model.join.rows, cdiv(plan.all_rows, model.join.rows)
+  return plan
+end
+
 -- Choosing takes longer than a small call does, so plans are kept.
 ---@type table<string, gpu.AttentionPlan>
 local kept = {}
@@ -193,7 +212,7 @@ function plans.choose(id, dtype, shape, K, causal, has_length, demands)
   end
   local sizes = { batch = batch, heads = heads, sharing = heads // K[2], queries = queries, keys = keys }
   sizes.width, sizes.value_width, sizes.causal, sizes.demands = K[4], shape[4], causal, demands
-  kept[key], kept_count = choose(id, dtype, sizes, has_length), kept_count + 1
+  kept[key], kept_count = choose_as_bundled(id, dtype, sizes, has_length), kept_count + 1
   return kept[key]
 end
 

@@ -1,4 +1,5 @@
 -- Describes a matrix product, and has the planner for its device choose the tiles.
+local bundles = require "gpu.bundles"
 local core = require "gpu.core"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
@@ -172,6 +173,16 @@ function plans.choose(product, device)
     or require "gpu.kernels.matmul.without_wgmma"(product, device)
 end
 
+-- With a bundle, one that it has kernels for. So on a GPU, a plan must be right for any sizes with more than one row,
+-- or else for any with one.
+---@param product gpu.Product
+---@param id string the device's
+---@return gpu.Product
+local function bundled_like(product, id)
+  local traits = { product.m == 1, product.batch == 1, product.a_pitch % 16 == 0, product.b_pitch % 16 == 0 }
+  return bundles.nearest(id, "matmul", product, { "m", "n", "k", "batch" }, traits, { "a_pitch", "b_pitch" })
+end
+
 -- The plan, with all else that its kernel must know.
 ---@param product gpu.Product
 ---@param id string the device's
@@ -179,7 +190,7 @@ end
 ---@return gpu.MatmulLaunch
 function plans.launch_for(product, id, in_parts)
   local summing = plans.summings[product.dtype]
-  local plan = plans.choose(product, operands.devices[id]) --[[@as gpu.MatmulLaunch]]
+  local plan = plans.choose(bundled_like(product, id), operands.devices[id]) --[[@as gpu.MatmulLaunch]]
   plan.sums, plan.tf32, plan.a_along_k = summing.sums, product.tf32, product.a_along_k
   plan.of_bytes = core.element_bytes[product.dtype] == 1
   plan.steps = in_parts and plan.split_k > 1 and cdiv(cdiv(product.k, plan.depth), plan.split_k) or nil

@@ -1,10 +1,12 @@
 // The gputile command: lua5.4's command line, with `gpu` loaded.
+#include <errno.h>
 #include <lauxlib.h>
 #include <lualib.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
@@ -27,6 +29,8 @@ static const char usage[] =
     "  --dump WHAT   print each kernel's ir, cuda or ptx to standard error; ir:PASS is after that pass\n"
     "  --explain     say which of each kernel's lines are fast on a GPU, and why others are not\n"
     "  --profile     print calls, time and compile time by kernel at the end\n"
+    "  --bundle FILE add the kernels that the script launches to FILE, to run them without NVRTC\n"
+    "  --arch LIST   record or try a bundle for these GPUs, present or not, such as sm_80,sm_90a\n"
     "  --info        show the devices, the driver and NVRTC, and why one is missing\n"
     "  --help        show this\n";
 
@@ -54,7 +58,10 @@ static bool refuse(const char *format, const char *word) {
 // The options that the module reads from the environment, where child processes find them too.
 static const struct {
   const char *option, *variable;
-} settings[] = {{"--device", "GPUTILE_DEVICE"}, {"--dump", "GPUTILE_DUMP"}};
+} settings[] = {{"--device", "GPUTILE_DEVICE"},
+                {"--dump", "GPUTILE_DUMP"},
+                {"--bundle", "GPUTILE_RECORD"},
+                {"--arch", "GPUTILE_BUNDLE_ARCH"}};
 
 static bool names_dumps(const char *list) {
   static const char *const dumps[] = {"ir", "cuda", "ptx"};
@@ -213,11 +220,23 @@ static void report(const char *message) {
   fprintf(stderr, "gputile: %s\n", message);
 }
 
+// Saves the bundle that is being recorded, or drops it. False if saving fails.
+static bool end_recording(lua_State *L, bool keep) {
+  if (!getenv("GPUTILE_RECORD")) return true;
+  if (!gputile_run(L, keep ? "require('gpu.core').end_recording(true)" : "require('gpu.core').end_recording(false)",
+                   NULL))
+    return true;
+  if (keep) report(gputile_error(L));
+  return false;
+}
+
 // os.exit, after the kernels that are queued. The upvalues are Lua's own, and whether the state must be closed.
 static int wait_and_exit(lua_State *L) {
   lua_settop(L, 2);
   bool failed = gputile_sync(L);
   if (failed) report(gputile_error(L));
+  bool succeeds = lua_isboolean(L, 1) ? lua_toboolean(L, 1) : !luaL_optinteger(L, 1, 0);
+  failed |= !end_recording(L, succeeds && !failed);
   lua_pushvalue(L, lua_upvalueindex(1));
   if (failed)
     lua_pushboolean(L, false);
@@ -284,13 +303,38 @@ static bool run(Command *command) {
   lua_pushlightuserdata(L, command);
   bool ok = lua_pcall(L, 1, 0, 0) == LUA_OK;
   if (!ok) report(lua_isstring(L, -1) ? lua_tostring(L, -1) : "(error object is not a string)");
+  ok &= end_recording(L, ok);
   lua_close(L);
   return ok;
 }
 
+// Each architecture gets a process, so that os.exit ends only its own run. A child returns here too, once it has run.
+static bool run_for_each_arch(Command *command) {
+  const char *list = getenv("GPUTILE_BUNDLE_ARCH");
+  if (!list || !strchr(list, ',')) return run(command);
+  if (command->script_is_stdin || command->interactive || (command->script == command->count && !command->has_code))
+    return refuse("%s cannot be read once for each architecture: name a script", "standard input");
+  for (size_t length; *list; list += length + (list[length] == ',')) {
+    if (!(length = strcspn(list, ","))) continue;
+    pid_t child = fork();
+    if (!child) {
+      char arch[128];
+      snprintf(arch, sizeof arch, "%.*s", (int)length, list);
+      setenv("GPUTILE_BUNDLE_ARCH", arch, 1);
+      return run(command);
+    }
+    int status = 0;
+    while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+    if (child < 0) report(strerror(errno));
+    if (child < 0 || status) return false;
+  }
+  return true;
+}
+
 int main(int count, char **words) {
   Command command = {.count = count, .words = words, .actions = calloc((size_t)count, sizeof(Action))};
-  bool ok = command.actions && parse(&command) && (command.help ? fputs(usage, stdout) >= 0 : run(&command));
+  bool ok =
+      command.actions && parse(&command) && (command.help ? fputs(usage, stdout) >= 0 : run_for_each_arch(&command));
   free(command.actions);
   return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -21,7 +21,7 @@ static void find_devices(Backend *backend) {
     error_set(problem, "the NVIDIA driver sees no GPU");
     return;
   }
-  backend->unusable = !nvrtc_find(&cuda->nvrtc, cuda->driver.version, problem);
+  backend->unusable = !backend->runtime->bundle && !nvrtc_find(&cuda->nvrtc, cuda->driver.version, problem);
   if (backend->unusable) return;
   for (int ordinal = 0; ordinal < count; ordinal++) {
     Device *device = cuda_device_new(cuda, ordinal, problem);
@@ -45,7 +45,7 @@ static void describe(Backend *backend, Text *text) {
 
   Error error;
   Nvrtc *nvrtc = &cuda->nvrtc;
-  if (nvrtc_find(nvrtc, version, &error) && nvrtc_load(nvrtc, nvrtc->gpu_arch, &error))
+  if (nvrtc_find(nvrtc, version, &error) && nvrtc_load(nvrtc, *nvrtc->gpu_arch ? nvrtc->gpu_arch : NULL, &error))
     text_add(text, "%-8s %d.%d, %s\n", "NVRTC", nvrtc->major, nvrtc->minor, nvrtc->path);
   else
     text_add(text, "%-8s none: %s\n", "NVRTC", error.message);
@@ -112,12 +112,14 @@ static void build(const Backend *backend, Arena *arena, Compilation *compilation
                   .function = program->source ? program->kernel->name : NULL,
                   .arch = compilation->arch,
                   .fast_math = program->kernel->fast_math,
-                  .report = compilation->report};
+                  .report = compilation->report,
+                  .to_bundle = compilation->to_bundle};
   nvrtc_compile(arena, &((const CudaBackend *)backend)->nvrtc, &job);
   compilation->binary = job.cubin;
   compilation->binary_bytes = job.cubin_bytes;
   compilation->entry = job.entry;
   compilation->assembly = job.ptx;
+  compilation->portable = compilation->to_bundle && cuda_has_successors(job.arch) ? job.ptx : NULL;
   compilation->log = job.log;
   compilation->registers = count_in_log(job.log, " registers");
   compilation->spill_bytes = count_in_log(job.log, " bytes spill stores");
@@ -142,4 +144,6 @@ const BackendOps cuda_backend = {
     .identify_compiler = identify_compiler,
     .load_compiler = load_compiler,
     .build = build,
+    .usual_multiprocessors = cuda_usual_multiprocessors,
+    .kinship = cuda_kinship,
 };

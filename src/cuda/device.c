@@ -418,6 +418,6 @@ Device *cuda_device_new(CudaBackend *cuda, int ordinal, Error *error) {
   gpu->driver = &cuda->driver;
   streams_init(&gpu->device, &gpu->streams);
   if (!describe(gpu, error)) return free(gpu), NULL;
-  if (!cuda->nvrtc.gpu_arch) cuda->nvrtc.gpu_arch = gpu->device.arch;
+  if (!*cuda->nvrtc.gpu_arch) snprintf(cuda->nvrtc.gpu_arch, sizeof cuda->nvrtc.gpu_arch, "%s", gpu->device.arch);
   return &gpu->device;
 }

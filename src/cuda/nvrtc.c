@@ -198,9 +198,10 @@ static void compile(void *context) {
   const Nvrtc *nvrtc = running->nvrtc;
   NvrtcJob *job = running->job;
   // Warnings 177 and 550 are about what goes unused, as most of the prelude does, and would bury an error.
-  const char *options[MOST_OPTIONS] = {arena_format(running->arena, "-arch=%s", job->arch), "-std=c++17", "-lineinfo",
+  const char *options[MOST_OPTIONS] = {arena_format(running->arena, "-arch=%s", job->arch), "-std=c++17",
                                        "--diag-suppress=177,550"};
-  int count = 4, version = version_of(nvrtc);
+  int count = 3, version = version_of(nvrtc);
+  if (!job->to_bundle) options[count++] = "-lineinfo";
   if (!job->function && version >= 1204) options[count++] = "--minimal";
   if (version >= 1209) options[count++] = "--no-cache"; // its cache starts the driver, and loses the log
   if (job->fast_math) options[count++] = "--use_fast_math";
@@ -223,7 +224,7 @@ static void compile(void *context) {
   const char *entry = "";
   if (job->function) nvrtc->nvrtcGetLoweredName(running->program, job->function, &entry);
   job->entry = arena_format(running->arena, "%s", entry);
-  if (job->report) job->ptx = fetch(running, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &bytes);
+  if (job->report || job->to_bundle) job->ptx = fetch(running, nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX, &bytes);
 }
 
 void nvrtc_compile(Arena *arena, const Nvrtc *nvrtc, NvrtcJob *job) {

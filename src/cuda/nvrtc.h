@@ -39,7 +39,7 @@ typedef struct Nvrtc {
   NvrtcFile files[MOST_NVRTCS]; // the first that knows an architecture compiles for it
   int count;
   int next_major, next_place; // where the search for more goes on
-  const char *gpu_arch;       // of the first GPU, or NULL
+  char gpu_arch[32];          // of the first GPU, or ""
   // The one that was last loaded.
   const char *path;
   int major, minor;
@@ -61,7 +61,8 @@ typedef struct NvrtcJob {
   const char *source, *arch;
   const char *function; // if the source is the user's: the kernel, as C++ names it
   bool fast_math;
-  bool report; // also give `ptx`, and have ptxas count registers in `log`
+  bool report;    // also give `ptx`, and have ptxas count registers in `log`
+  bool to_bundle; // also give `ptx`, and leave out the table of lines
   const char *cubin, *ptx, *log;
   const char *entry; // the function's name in the cubin
   size_t cubin_bytes;

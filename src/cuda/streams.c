@@ -64,6 +64,7 @@ void cuda_destroy_streams(CudaDevice *gpu) {
 }
 
 bool cuda_set_stream(Device *device, void *stream, Error *error) {
+  if (device->is_absent) return true;
   if (((CudaDevice *)device)->context) return streams_adopt(device, stream, error);
   // There is no work to come after, and the choice of a context can still wait.
   device->streams->all->handle = stream;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
+
 int cuda_arch_number(const char *arch) {
   if (strncmp(arch, "sm_", 3) != 0 || arch[3] < '1' || arch[3] > '9') return 0;
   char *suffix;
@@ -34,4 +36,26 @@ bool cuda_parse_target(const char *arch, Target *target) {
   };
   snprintf(target->name, sizeof target->name, "sm_%d", sm);
   return true;
+}
+
+bool cuda_has_successors(const char *arch) { return !strpbrk(arch, "af"); }
+
+int cuda_usual_multiprocessors(const char *arch) {
+  static const struct {
+    int sm, count;
+  } gpus[] = {{75, 40}, {80, 108}, {86, 82}, {87, 16}, {89, 128}, {90, 132}, {100, 148}, {120, 170}};
+  int sm = cuda_arch_number(arch), count = 0;
+  for (int i = 0; i < COUNT_OF(gpus) && gpus[i].sm <= sm; i++) count = gpus[i].count;
+  return count;
+}
+
+// A cubin also runs on the later GPUs of its major version, unless it ends in "a" or they are embedded ones.
+int cuda_kinship(const char *own, const char *other, bool *portable) {
+  enum { ORIN = 87 };
+  int ours = cuda_arch_number(own), theirs = cuda_arch_number(other);
+  bool takes_cubin =
+      ours == theirs || (ours / 10 == theirs / 10 && !strchr(other, 'a') && ours != ORIN && theirs != ORIN);
+  *portable = !takes_cubin;
+  if (theirs > ours || !(takes_cubin || cuda_has_successors(other))) return 0;
+  return 2 * theirs + !cuda_has_successors(other);
 }

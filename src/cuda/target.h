@@ -7,3 +7,8 @@
 int cuda_arch_number(const char *arch);
 // False if that is 0.
 bool cuda_parse_target(const char *arch, Target *target);
+// Whether GPUs of later major versions can run its PTX.
+bool cuda_has_successors(const char *arch);
+// These two are entries of BackendOps.
+int cuda_usual_multiprocessors(const char *arch);
+int cuda_kinship(const char *own, const char *other, bool *portable);

@@ -32,6 +32,7 @@ int open_core(lua_State *L) {
   luaL_setfuncs(L, operand_functions, 0);
   luaL_setfuncs(L, measure_core_functions, 0);
   luaL_setfuncs(L, trial_functions, 0);
+  luaL_setfuncs(L, bundle_core_functions, 0);
   luaL_setfuncs(L, distance_functions, 0);
   luaL_setfuncs(L, replay_functions, 0);
   lua_pushcfunction(L, core_call_fused);

@@ -8,6 +8,7 @@
 #include "cuda/cuda.h"
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
+#include "runtime/bundle/bundle.h"
 #include "runtime/streams.h"
 #include "runtime/temporaries.h"
 
@@ -147,6 +148,17 @@ static void set_memory_limit(lua_State *L, const Request *request) {
 
 int gputile_set_memory_limit(lua_State *L, const char *device, size_t bytes) {
   return protect(L, (Request){.work = set_memory_limit, .name = device, .pointer = &bytes}, 0);
+}
+
+static void load_bundle(lua_State *L, const Request *request) {
+  const Field *bundle = request->pointer;
+  Error error;
+  if (!bundle_load(&module_of(L)->runtime, NULL, required(L, bundle->bytes, "the bundle"), bundle->length, &error))
+    fail_with(L, &error);
+}
+
+int gputile_load_bundle(lua_State *L, const void *bytes, size_t size) {
+  return protect(L, (Request){.work = load_bundle, .pointer = &(Field){bytes, size}}, 0);
 }
 
 // ---- Arrays

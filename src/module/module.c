@@ -194,6 +194,7 @@ static void push_gpu(lua_State *L) {
   luaL_setfuncs(L, device_functions, 0);
   luaL_setfuncs(L, kernel_functions, 0);
   luaL_setfuncs(L, measure_functions, 0);
+  luaL_setfuncs(L, bundle_functions, 0);
   trials_open(L);
   graph_open(L);
   streams_open(L);

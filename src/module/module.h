@@ -88,6 +88,10 @@ Arena *push_arena(lua_State *L);
 // Ends with NULL.
 extern const BackendOps *const backends[];
 
+// ---- bundles.c
+
+extern const luaL_Reg bundle_functions[], bundle_core_functions[];
+
 // ---- devices.c
 
 Device *current_device(lua_State *L);

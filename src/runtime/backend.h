@@ -11,7 +11,8 @@ typedef struct BackendOps {
   size_t bytes;        // of its own struct, which starts with a Backend and is zeroed
   bool may_be_default; // else it is not even loaded to choose the default device
 
-  // Hands each usable device to runtime_add_device, and says in backend->problem why another is missing.
+  // Hands each usable device to runtime_add_device, and says in backend->problem why another is missing. With
+  // runtime->bundle, a device is usable without the compiler.
   void (*find_devices)(Backend *backend);
   // Inside arena_run, after find_devices. Its lines of gpu.info().
   void (*describe)(Backend *backend, Text *text);
@@ -34,6 +35,13 @@ typedef struct BackendOps {
   int (*load_compiler)(Backend *backend, Arena *arena, const char *arch);
   // From the source to the binary. Several threads call it at once, each with an arena of its own.
   void (*build)(const Backend *backend, Arena *arena, Compilation *compilation);
+
+  // ---- Bundles. Either may be NULL.
+  // Of a common GPU of that architecture.
+  int (*usual_multiprocessors)(const char *arch);
+  // 0 if a GPU of the first architecture cannot run code for the second, and else the greater the better. It may need
+  // the `portable` form of that code.
+  int (*kinship)(const char *own, const char *other, bool *portable);
 } BackendOps;
 
 struct Backend {
@@ -42,5 +50,6 @@ struct Backend {
   int searcher;                    // the process that looked for its devices, or 0: its forked children cannot use them
   bool unusable;                   // it has a GPU that is not among the devices
   Error problem;                   // why that is, or why it has none
+  bool lacks_compiler;             // as can_compile has found
   bool dump_source, dump_assembly; // GPUTILE_DUMP
 };

@@ -1,15 +1,15 @@
 // Compiling for a GPU, from a program to code that is loaded.
 //
 // Nearly all of the time goes to the back end's compiler. So a batch of jobs has three steps, and only the second runs
-// on several threads: lower each and look in the disk cache, build those that were not there, and store them.
+// on several threads: lower each and look in the bundles and the disk cache, build the rest, and store them.
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "runtime/bundle/bundle.h"
 #include "runtime/environment.h"
-#include "runtime/program.h"
 #include "runtime/work.h"
 
 enum { MOST_JOBS = 64, MOST_THREADS = 32, STACK_BYTES = 16 << 20 };
@@ -61,7 +61,21 @@ static const char *translate(Arena *arena, Compilation *compilation, const Targe
   return text_string(&source);
 }
 
-static CacheKey key_of(Arena *arena, const char *compiler, const Compilation *compilation) {
+static bool wants_report(const Backend *backend) { return backend->dump_assembly || backend->runtime->explain; }
+
+void write_source(Arena *arena, Compilation *compilation) {
+  const Program *program = compilation->program;
+  const Device *device = compilation->device;
+  Target target;
+  if (device) compilation->arch = device->arch, target = device->target;
+  compilation->backend = device ? device->backend : backend_for(arena, program, compilation->arch, &target);
+  compilation->report |= wants_report(compilation->backend) && !compilation->to_bundle;
+  compilation->plan = program->plan;
+  compilation->source = program->source ? program->source : translate(arena, compilation, &target);
+  if (compilation->backend->dump_source) fputs(compilation->source, stderr);
+}
+
+CacheKey source_key(Arena *arena, const char *compiler, const Compilation *compilation) {
   const Program *program = compilation->program;
   Text all = {.arena = arena};
   text_add(&all, "%s %s %d %s\n%s", compiler, compilation->arch, program->kernel->fast_math,
@@ -69,7 +83,11 @@ static CacheKey key_of(Arena *arena, const char *compiler, const Compilation *co
   return cache_key(all.bytes, all.length);
 }
 
-// An entry of the cache is `entry`, a zero byte and the binary.
+static CacheKey key_of(Arena *arena, const char *compiler, const Compilation *compilation) {
+  return source_key(arena, compilation->to_bundle ? arena_format(arena, "bundle %s", compiler) : compiler, compilation);
+}
+
+// An entry of the cache is `entry`, a zero byte and the binary. For a bundle, `portable` and a zero byte come between.
 static bool find_in_cache(Arena *arena, Compilation *compilation) {
   Backend *backend = compilation->backend;
   const char *compiler;
@@ -77,30 +95,39 @@ static bool find_in_cache(Arena *arena, Compilation *compilation) {
     size_t bytes;
     const char *kept = cache_load(arena, key_of(arena, compiler, compilation), &bytes);
     if (!kept) continue;
+    const char *binary = kept + strlen(kept) + 1;
+    if (compilation->to_bundle) compilation->portable = binary, binary += strlen(binary) + 1;
     compilation->entry = kept;
-    compilation->binary_bytes = bytes - strlen(kept) - 1;
-    compilation->binary = arena_copy(arena, kept + strlen(kept) + 1, compilation->binary_bytes); // to align it
+    compilation->binary_bytes = bytes - (size_t)(binary - kept);
+    compilation->binary = arena_copy(arena, binary, compilation->binary_bytes); // to align it
     return true;
   }
   return false;
+}
+
+static void store_in_cache(Arena *arena, const Compilation *compilation, CacheKey key) {
+  const char *portable = compilation->portable ? compilation->portable : "";
+  Text kept = {.arena = arena};
+  text_add_bytes(&kept, compilation->entry, strlen(compilation->entry) + 1);
+  if (compilation->to_bundle) text_add_bytes(&kept, portable, strlen(portable) + 1);
+  text_add_bytes(&kept, compilation->binary, compilation->binary_bytes);
+  cache_store(arena, &compilation->program->runtime->cache, key, kept.bytes, kept.length);
 }
 
 static void start(void *context) {
   Job *job = context;
   Arena *arena = job->arena;
   Compilation *compilation = job->compilation;
-  const Program *program = compilation->program;
   const Device *device = compilation->device;
-  Target target;
-  if (device) compilation->arch = device->arch, target = device->target;
-  Backend *backend = device ? device->backend : backend_for(arena, program, compilation->arch, &target);
-  compilation->backend = backend;
-  compilation->report |= backend->dump_assembly || program->runtime->explain;
+  bool asks_bundles = device && device->runtime->bundle && !compilation->past_bundles &&
+                      !(wants_report(device->backend) && can_compile(device->backend));
+  if (asks_bundles && bundle_serves(arena, compilation)) return;
+  if (device && device->is_absent && !compilation->to_bundle)
+    arena_fail(arena, "there is no bundle to try for %s: record one with --bundle, or load one with GPUTILE_BUNDLE",
+               device->arch);
+  if (!compilation->source) write_source(arena, compilation);
 
-  compilation->plan = program->plan;
-  compilation->source = program->source ? program->source : translate(arena, compilation, &target);
-  if (backend->dump_source) fputs(compilation->source, stderr);
-
+  Backend *backend = compilation->backend;
   double began = seconds_now();
   if (compilation->report || !find_in_cache(arena, compilation)) {
     int chosen = backend->ops->load_compiler(backend, arena, compilation->arch);
@@ -171,16 +198,13 @@ static void finish(void *context) {
     if (job->original->failed) *job->error = *job->original->error, arena_escape(arena);
     const Compilation *built = job->original->compilation;
     compilation->binary = built->binary, compilation->binary_bytes = built->binary_bytes;
-    compilation->entry = built->entry;
+    compilation->entry = built->entry, compilation->portable = built->portable;
   } else if (job->missed && !compilation->report) {
-    Text kept = {.arena = arena};
-    text_add_bytes(&kept, compilation->entry, strlen(compilation->entry) + 1);
-    text_add_bytes(&kept, compilation->binary, compilation->binary_bytes);
-    cache_store(arena, &runtime->cache, job->key, kept.bytes, kept.length);
+    store_in_cache(arena, compilation, job->key);
   }
   profile_compiled(&runtime->profile, compilation->program->kernel->name,
                    compilation->own_seconds + compilation->compiler_seconds);
-  if (compilation->backend->dump_assembly) fputs(compilation->assembly, stderr);
+  if (compilation->backend->dump_assembly && compilation->assembly) fputs(compilation->assembly, stderr);
 }
 
 // The jobs are for one architecture.
@@ -200,6 +224,14 @@ bool program_compile(Arena *scratch, Compilation *compilation, Error *error) {
   return !job.failed;
 }
 
+void compile_wanted(const Runtime *runtime, Wanted *const *wanted, int count) {
+  Job jobs[MOST_JOBS];
+  for (int i = 0; i < count; i++)
+    jobs[i] = (Job){.arena = &wanted[i]->scratch, .compilation = &wanted[i]->compilation, .error = &wanted[i]->error};
+  run_jobs(runtime, jobs, count);
+  for (int i = 0; i < count; i++) wanted[i]->failed = jobs[i].failed;
+}
+
 // ---- The code for launches
 
 static void find_facts(const Launch *launch, Facts *facts) {
@@ -217,56 +249,59 @@ static Code *find_code(const Device *device, const Program *program, const Facts
   return code;
 }
 
-// Code that a device lacks. Zeroed but for its first two fields, it is ready to be made.
-typedef struct Wanted {
-  Program *program;
-  Facts facts;
-  Arena scratch;
-  Compilation compilation;
-  Error error;
-  Code *code; // NULL if that failed
-} Wanted;
+static Code *load_code(Device *device, Program *program, Wanted *wanted) {
+  Code *code = wanted->failed ? NULL : device->ops->load(device, &wanted->compilation, &wanted->error);
+  arena_free(&wanted->scratch);
+  if (!code) return NULL;
+  program_add_code(program, device, code);
+  code->facts = wanted->facts;
+  return code;
+}
 
-static void make_code(Device *device, Wanted *wanted, int count) {
-  Job jobs[MOST_JOBS];
-  for (int i = 0; i < count; i++) {
-    Wanted *one = &wanted[i];
-    one->compilation = (Compilation){.program = one->program, .facts = &one->facts, .device = device};
-    jobs[i] = (Job){.arena = &one->scratch, .compilation = &one->compilation, .error = &one->error};
-  }
-  run_jobs(device->runtime, jobs, count);
-  for (int i = 0; i < count; i++) {
-    Wanted *one = &wanted[i];
-    if (jobs[i].failed || !(one->code = device->ops->load(device, &one->compilation, &one->error))) continue;
-    program_add_code(one->program, device, one->code);
-    one->code->facts = one->facts;
-  }
-  for (int i = 0; i < count; i++) arena_free(&wanted[i].scratch);
+static void want(Wanted *wanted, const Device *device, const Program *program, const Facts *facts) {
+  *wanted = (Wanted){.facts = *facts, .compilation = {.program = program, .facts = &wanted->facts, .device = device}};
 }
 
 // Out of line, so that a launch does not pay for its stack.
-static __attribute__((noinline)) Code *add_code(Device *device, Program *program, const Facts *facts, Error *error) {
-  Wanted wanted = {.program = program, .facts = *facts};
-  make_code(device, &wanted, 1);
-  if (!wanted.code) *error = wanted.error;
-  return wanted.code;
+static __attribute__((noinline)) Code *add_code(Device *device, Program *program, const Facts *facts, bool past_bundles,
+                                                Error *error) {
+  Wanted wanted, *all = &wanted;
+  want(&wanted, device, program, facts);
+  wanted.compilation.past_bundles = past_bundles;
+  if (!device->is_absent || !device->runtime->recorder) compile_wanted(device->runtime, &all, 1);
+  Code *code = load_code(device, program, &wanted);
+  if (code) return code;
+  // The driver may be too old for the compiler that made the bundle.
+  if (wanted.compilation.is_bundled && can_compile(device->backend))
+    return add_code(device, program, facts, true, error);
+  *error = wanted.error;
+  if (wanted.compilation.is_bundled && !error->out_of_memory)
+    error_append(error, " (it is from a bundle, which a later %s than the driver knows may have made)",
+                 device->backend->ops->compiler_name);
+  return NULL;
 }
 
 Code *code_for_launch(Device *device, const Launch *launch, Error *error) {
+  const Runtime *runtime = device->runtime;
   Facts facts;
   find_facts(launch, &facts);
   Code *code = find_code(device, launch->program, &facts);
-  return code ? code : add_code(device, launch->program, &facts, error);
+  if (!code) code = add_code(device, launch->program, &facts, false, error);
+  // The configs that tuning only tries are not recorded.
+  if (!runtime->recorder || !code || code->recorded || runtime->rehearsals) return code;
+  return (code->recorded = recorder_add(device, launch->program, &facts, error)) ? code : NULL;
 }
 
 static bool is_among(const Wanted *wanted, int count, const Program *program, const Facts *facts) {
   for (int i = 0; i < count; i++)
-    if (wanted[i].program == program && !memcmp(&wanted[i].facts, facts, facts_bytes(program->kernel))) return true;
+    if (wanted[i].compilation.program == program && !memcmp(&wanted[i].facts, facts, facts_bytes(program->kernel)))
+      return true;
   return false;
 }
 
 void compile_together(Device *device, const Work *works, int work_count) {
-  Wanted *wanted = malloc(MOST_JOBS * sizeof *wanted);
+  Wanted *wanted = device->is_absent ? NULL : malloc(MOST_JOBS * sizeof *wanted), *all[MOST_JOBS];
+  Program *programs[MOST_JOBS];
   for (const Work *work = works, *end = works + work_count; wanted && work < end;) {
     int count = 0;
     for (; work < end && count < MOST_JOBS; work++) {
@@ -274,10 +309,12 @@ void compile_together(Device *device, const Work *works, int work_count) {
       Program *program = work->launch.program;
       Facts facts;
       find_facts(&work->launch, &facts);
-      if (!find_code(device, program, &facts) && !is_among(wanted, count, program, &facts))
-        wanted[count++] = (Wanted){.program = program, .facts = facts};
+      if (find_code(device, program, &facts) || is_among(wanted, count, program, &facts)) continue;
+      want(all[count] = &wanted[count], device, program, &facts);
+      programs[count++] = program;
     }
-    make_code(device, wanted, count);
+    compile_wanted(device->runtime, all, count);
+    for (int i = 0; i < count; i++) load_code(device, programs[i], all[i]);
   }
   free(wanted);
 }

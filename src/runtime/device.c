@@ -59,6 +59,10 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
 }
 
 Buffer *buffer_borrow(Device *device, Error *error) {
+  if (device->is_absent)
+    return error_set(error, "%s cannot use the host's arrays: the CPU stands for it, to record or try a bundle",
+                     device->id),
+           NULL;
   Buffer *buffer = buffer_new(device, 0, error);
   if (buffer) buffer->borrowed = true;
   return buffer;

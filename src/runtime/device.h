@@ -121,6 +121,13 @@ struct Device {
   size_t memory;       // no more than the host's limit
   size_t whole_memory; // what that is without the limit; 0 if there is none
   int multiprocessors;
+  bool is_absent; // the CPU does its work, to record or try a bundle
+  // Where it runs a bundle that was recorded for another GPU. Zeroed, it does not.
+  struct {
+    int multiprocessors; // that one's
+    int shared_bytes;    // its own, if `arch` and `target` are that one's
+    bool portable;       // it cannot run that one's binaries
+  } bundled;
   size_t used, peak;         // by the buffers that it allocated
   size_t held;               // `used`, and what borrowed buffers will give back
   size_t settled;            // the least that `held` has been since garbage was last collected
@@ -130,6 +137,11 @@ struct Device {
   bool trapped;              // a kernel failed with `trap`, which the next wait reports
   Error trap;
 };
+
+// The count that the library plans for.
+static inline int planned_multiprocessors(const Device *device) {
+  return device->bundled.multiprocessors ? device->bundled.multiprocessors : device->multiprocessors;
+}
 
 // Caps the bytes that its buffers may hold together. 0 lifts the cap.
 void device_limit_memory(Device *device, size_t bytes);

@@ -17,7 +17,7 @@ void explain_compilation(const Compilation *compilation) {
   if (!has_users_line(remarks)) return;
   fprintf(stderr, "%s, for %s: %d threads", compilation->program->kernel->name, compilation->arch,
           compilation->plan->threads);
-  if (compilation->binary) fprintf(stderr, " of %d registers", compilation->registers);
+  if (compilation->registers) fprintf(stderr, " of %d registers", compilation->registers);
   fprintf(stderr, ", %d KB of shared memory\n", (compilation->plan->shared_bytes + 1023) >> 10);
   for (int i = 0; i < remarks->count; i++) {
     const Remark *remark = &remarks->items[i];

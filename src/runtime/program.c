@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "opt/opt.h"
+#include "runtime/bundle/bundle.h"
 
 typedef struct Preparation {
   Runtime *runtime;
@@ -41,7 +42,9 @@ static void prepare(void *context) {
   Proof *proof = proof_new(kernel, &without);
   Program *program = preparation->program = optimised(runtime, kernel);
   dump_after(runtime, kernel, "opt");
-  if (proof) program->proof = proof, program->proven = optimised(runtime, without);
+  if (!proof) return;
+  program->proof = proof, program->proven = optimised(runtime, without);
+  program->proven->checked = program;
 }
 
 Program *program_new(Runtime *runtime, Kernel *kernel, Error *error) {
@@ -62,6 +65,22 @@ Program *program_for_launch(Program *program, const Grid *grid, const Arguments 
   return program->proof && proof_holds(program->proof, grid, arguments) ? program->proven : program;
 }
 
+// The printed IR, less the kernel's name and the comments, which hold names and lines.
+CacheKey program_digest(Arena *arena, const Program *program) {
+  Text printed = {.arena = arena}, bare = {.arena = arena};
+  if (program->source) {
+    text_add(&bare, "%s\n%s", program->kernel->name, program->source);
+  } else {
+    ir_print(&printed, program->kernel, NULL);
+    text_add(&bare, "%d", program->kernel->fast_math);
+    for (const char *line = strchr(printed.bytes, '\n'), *end; (end = strchr(line + 1, '\n')); line = end) {
+      const char *comment = memmem(line, (size_t)(end - line), "  -- ", strlen("  -- "));
+      text_add_bytes(&bare, line, (size_t)((comment ? comment : end) - line));
+    }
+  }
+  return cache_key(bare.bytes, bare.length);
+}
+
 // The wait also reads the records that need this program's messages.
 static void unload(Program *program) {
   for (Code *code; (code = program->code);) {
@@ -73,6 +92,7 @@ static void unload(Program *program) {
 }
 
 void program_release(Program *program) {
+  if (program->runtime && program->runtime->recorder) recorder_build(program->runtime);
   if (program->proven) unload(program->proven);
   unload(program);
   if (!program->tag) return;

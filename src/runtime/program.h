@@ -8,7 +8,8 @@
 struct Code {
   Code *next;
   Device *device;
-  Facts facts; // that a GPU's was made for
+  Facts facts;   // of the launches that a GPU's serves
+  bool recorded; // for a bundle
 };
 
 struct Program {
@@ -22,7 +23,8 @@ struct Program {
   // The same kernel without the checks that the proof is about, or NULL. It shares this one's messages.
   Proof *proof;
   Program *proven;
-  Code *code; // a list, in which a GPU has an entry for each set of facts
+  const Program *checked; // of such a twin: the program that it was made from
+  Code *code;             // a list, in which a GPU has an entry for each set of facts
   // If the kernel has messages: its records are tagged from here up, and it is in runtime->reporting.
   uint64_t tag;
   Program *next;
@@ -37,6 +39,8 @@ static inline void program_add_code(Program *program, Device *device, Code *code
   *code = (Code){.next = program->code, .device = device};
   program->code = code;
 }
+// Inside arena_run. A hash of what it does, whatever its names and lines are.
+CacheKey program_digest(Arena *arena, const Program *program);
 // Before that arena is freed. Work that uses the program may still be queued.
 void program_release(Program *program);
 
@@ -50,7 +54,9 @@ struct Compilation {
   const Facts *facts;
   const Device *device; // NULL to compile for `arch`, with whichever back end knows that name
   const char *arch;
-  bool report; // pass the cache by, and give all of the results
+  bool report;       // pass the cache by, and give all of the results
+  bool to_bundle;    // give `portable` too, and leave out what only debuggers need
+  bool past_bundles; // take nothing from those that are loaded
 
   // Results.
   Backend *backend;
@@ -62,11 +68,29 @@ struct Compilation {
   const char *binary;
   size_t binary_bytes;
   const char *entry; // the name in the binary of a kernel that the user wrote, else ""
+  // A text that later GPUs' drivers load as they would a binary; NULL if there is none.
+  const char *portable;
+  bool is_bundled; // the binary came from a bundle
   // Those of `build` for a report.
   const char *assembly, *log;
   int registers, spill_bytes, static_shared_bytes;
 };
 
+// A compilation with memory of its own.
+typedef struct Wanted {
+  Facts facts;
+  Arena scratch;
+  Compilation compilation;
+  bool failed;
+  Error error;
+} Wanted;
+
+// Inside arena_run. The first step: gives the compilation its back end, its plan and its source.
+void write_source(Arena *arena, Compilation *compilation);
+// After that, a hash of all that this compiler would build a binary from.
+CacheKey source_key(Arena *arena, const char *compiler, const Compilation *compilation);
+// Up to 64, for one architecture, on several threads. They may have their sources already.
+void compile_wanted(const Runtime *runtime, Wanted *const *wanted, int count);
 // For a GPU. The results live in `scratch`.
 bool program_compile(Arena *scratch, Compilation *compilation, Error *error);
 // For a GPU's `prepare` and `launch`. If the program has no code for the launch's facts, compiles and loads that.

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "runtime/bundle/bundle.h"
 #include "runtime/environment.h"
 
 static bool is_on(const char *variable) {
@@ -42,7 +43,7 @@ bool runtime_open(Runtime *runtime, Device *(*new_host)(Runtime *runtime), const
   }
   if (!(runtime->devices[0] = new_host(runtime))) return error_no_memory(error);
   runtime->device_count = 1;
-  return true;
+  return bundles_open(runtime, error);
 }
 
 static void close_device(Device *device) {
@@ -51,6 +52,7 @@ static void close_device(Device *device) {
 }
 
 void runtime_close(Runtime *runtime) {
+  bundles_close(runtime);
   profile_free(&runtime->profile);
   while (runtime->device_count) close_device(runtime->devices[--runtime->device_count]);
   while (runtime->backend_count) {
@@ -66,7 +68,7 @@ void runtime_close(Runtime *runtime) {
 
 void runtime_add_device(Runtime *runtime, Device *device) {
   device_limit_memory(device, runtime->memory_limit);
-  if (runtime->device_count < MAX_DEVICES)
+  if (runtime->device_count < MAX_DEVICES && bundle_admits(device))
     runtime->devices[runtime->device_count++] = device;
   else
     close_device(device);
@@ -79,7 +81,9 @@ static int list_devices_of(Backend *backend, Device **list) {
     backend->searcher = getpid();
     backend->unusable = false;
     backend->problem = (Error){0};
+    int known = runtime->device_count;
     backend->ops->find_devices(backend);
+    if (runtime->chosen_gpu.backend == backend && runtime->device_count == known) add_absent_device(backend);
   }
   int count = 0;
   for (int i = 0; i < runtime->device_count; i++)
@@ -172,6 +176,7 @@ void runtime_finish(Runtime *runtime) {
     fflush(stdout);
     fprintf(stderr, "gputile: %s\n", error.message);
   }
+  if (!recorder_close(runtime, true, &error)) fprintf(stderr, "gputile: %s\n", error.message);
   Team *team = runtime->team;
   if (!team) return;
   team->broken |= team->gpu && team->gpu->lost; // and with it, perhaps, collectives that it had queued
@@ -194,6 +199,11 @@ void runtime_describe(Runtime *runtime, Text *text) {
   Device *list[MAX_DEVICES];
   for (int i = 0, count = runtime_list_devices(runtime, list); i < count; i++) describe_device(text, list[i]);
   for (int i = 0; i < runtime->backend_count; i++) runtime->backends[i]->ops->describe(runtime->backends[i], text);
+  if (runtime->bundle) {
+    text_add(text, "%-8s %d kernels, for", "bundle", runtime->bundle->kernels.count);
+    bundle_list_gpus(runtime->bundle, text);
+    text_add(text, "\n");
+  }
   const char *folder = cache_folder(text->arena);
   text_add(text, "%-8s %s\n", "cache", folder ? folder : "none: set HOME or GPUTILE_CACHE");
 }

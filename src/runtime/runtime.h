@@ -38,7 +38,14 @@ struct Runtime {
   Team *team; // NULL unless the process has joined others
 
   Cache cache;
-  Program *reporting; // the programs that have messages
+  struct Bundle *bundle;     // all that are loaded, or NULL
+  struct Recorder *recorder; // of a bundle, or NULL
+  struct {
+    Backend *backend; // NULL if there is none
+    char arch[sizeof((Device *)0)->arch];
+    int multiprocessors; // 0 for any
+  } chosen_gpu;          // to record a bundle for, or to try one as
+  Program *reporting;    // the programs that have messages
   uint64_t last_tag, last_serial;
 
   // What work_queue answers to.

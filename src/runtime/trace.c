@@ -21,22 +21,9 @@ typedef struct Noting {
   uint64_t code;
 } Noting;
 
-// The printed IR, less the kernel's name and the comments, which hold names and lines.
 static void hash_program(void *context) {
   Noting *noting = context;
-  const Program *program = noting->work->launch.program;
-  Text printed = {.arena = &noting->scratch}, bare = {.arena = &noting->scratch};
-  if (program->source) {
-    text_add(&bare, "%s\n%s", program->kernel->name, program->source);
-  } else {
-    ir_print(&printed, program->kernel, NULL);
-    text_add(&bare, "%d", program->kernel->fast_math);
-    for (const char *line = strchr(printed.bytes, '\n'), *end; (end = strchr(line + 1, '\n')); line = end) {
-      const char *comment = memmem(line, (size_t)(end - line), "  -- ", strlen("  -- "));
-      text_add_bytes(&bare, line, (size_t)((comment ? comment : end) - line));
-    }
-  }
-  noting->code = cache_key(bare.bytes, bare.length).low;
+  noting->code = program_digest(&noting->scratch, noting->work->launch.program).low;
 }
 
 static bool is_in_loop(const Node *node) {

@@ -182,6 +182,21 @@ describe("Llama's", function()
   end
   local function text_of(ids) return decode(tokeniser.read(path "tokenizer.json"), ids) .. "\n" end
 
+  -- The second back end of the specs compiles nothing, so that this is quick.
+  it("bundle serves prompts of other lengths than it was recorded with", function()
+    local function on_toy(setting, text)
+      local form = "%s=%s GPUTILE_BUNDLE_ARCH=toy_1:132 GPUTILE_DEVICE=toy:0 LUA_CPATH_5_4='build/toy/?.so' lua5.4 \z
+        examples/llama/main.lua %s --dtype f32 --context 100 --top-k 1 --tokens 3 --continue %s"
+      return shell.output(form:format(setting, path "llama.kernels", path(), shell.quote(text)))
+    end
+    on_toy("GPUTILE_RECORD", "~")
+    for _, length in ipairs { 2, 17, 45, 90 } do
+      local text = ("~^"):rep(length):sub(1, length)
+      local wanted = run("", path(), "--top-k", "1", "--tokens", "3", "--continue", text)
+      assert.equal(wanted, on_toy("GPUTILE_BUNDLE", text))
+    end
+  end)
+
   it("chat templates give the text of transformers", function()
     for _, case in ipairs(EXPECTED.templates) do
       shell.write(path "chat_template.jinja", case.source)

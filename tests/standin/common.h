@@ -13,6 +13,7 @@ namespace standin {
 // A "cubin" is this header, a shared object for the host, and the CUDA C that it was built from.
 struct Image {
   static constexpr char MAGIC[8] = "standin";
+  static constexpr char PTX[] = "// standin ptx "; // and then the image in hexadecimal, which any later GPU runs
   char magic[8];
   int sm;
   unsigned object_bytes, source_bytes;

@@ -463,10 +463,15 @@ FILL(cuMemsetD32Async, u32)
 // ---- Kernels. A module has one, and the two share a handle.
 
 API(cuModuleLoadData, , CONTEXT, (Function * *module, const char *image), {
+  bool is_ptx = !strncmp(image, Image::PTX, strlen(Image::PTX));
+  std::string assembled;
+  for (const char *digit = image + strlen(Image::PTX); is_ptx && *digit; digit += 2)
+    assembled += (char)std::stoi(std::string(digit, 2), nullptr, 16);
+  if (is_ptx) image = assembled.data();
   REQUIRE(INVALID_IMAGE, !memcmp(image, Image::MAGIC, sizeof Image::MAGIC));
   Image header;
   memcpy(&header, image, sizeof header);
-  REQUIRE(NO_BINARY_FOR_GPU, header.sm / 10 == SM / 10 && header.sm <= SM);
+  REQUIRE(NO_BINARY_FOR_GPU, (is_ptx || header.sm / 10 == SM / 10) && header.sm <= SM);
   Function function;
   function.object.assign(image + sizeof header, header.object_bytes);
   function.source.assign(image + sizeof header + header.object_bytes, header.source_bytes);

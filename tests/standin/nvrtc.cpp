@@ -14,7 +14,7 @@ namespace {
 enum { SUCCESS = 0, INVALID_OPTION = 5, COMPILATION = 6 };
 
 struct Program {
-  std::string source, log, image, function; // the last, if the user wrote the source
+  std::string source, log, image, ptx, function; // the last, if the user wrote the source
 };
 
 constexpr int ARCHS[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
@@ -146,7 +146,7 @@ const char *nvrtcGetErrorString(int result) {
 
 int nvrtcCreateProgram(Program **program, const char *source, const char *, int, const char *const *,
                        const char *const *) {
-  return *program = new Program{source, "", "", ""}, SUCCESS;
+  return *program = new Program{source, "", "", "", ""}, SUCCESS;
 }
 
 int nvrtcDestroyProgram(Program **program) { return delete *program, *program = nullptr, SUCCESS; }
@@ -160,7 +160,12 @@ int nvrtcCompileProgram(Program *program, int count, const char *const *options)
     if (int result = compile_for_real(path, *program, count, options)) return result;
   char arch[8] = "";
   for (int i = 0; i < count; i++) sscanf(options[i], "-arch=sm_%7s", arch);
-  return compile(*program, arch);
+  int result = compile(*program, arch);
+  if (result || std::count(options, options + count, std::string("-lineinfo"))) return result;
+  program->ptx = Image::PTX;
+  for (unsigned char byte : program->image)
+    program->ptx += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+  return SUCCESS;
 }
 
 int nvrtcGetProgramLogSize(Program *program, size_t *bytes) { return *bytes = program->log.size() + 1, SUCCESS; }
@@ -169,8 +174,10 @@ int nvrtcGetProgramLog(Program *program, char *log) {
 }
 int nvrtcGetCUBINSize(Program *program, size_t *bytes) { return *bytes = program->image.size(), SUCCESS; }
 int nvrtcGetCUBIN(Program *program, char *image) { return program->image.copy(image, std::string::npos), SUCCESS; }
-// There is no PTX: a spec that wants it needs the real NVRTC.
-int nvrtcGetPTXSize(Program *, size_t *bytes) { return *bytes = 1, SUCCESS; }
-int nvrtcGetPTX(Program *, char *ptx) { return *ptx = 0, SUCCESS; }
+// Only a bundle gets anything in place of PTX: a spec that wants to read it needs the real NVRTC.
+int nvrtcGetPTXSize(Program *program, size_t *bytes) { return *bytes = program->ptx.size() + 1, SUCCESS; }
+int nvrtcGetPTX(Program *program, char *ptx) {
+  return memcpy(ptx, program->ptx.c_str(), program->ptx.size() + 1), SUCCESS;
+}
 }
 #pragma GCC visibility pop

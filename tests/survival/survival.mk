@@ -42,27 +42,34 @@ sanitize-address sanitize-thread: sanitize-%:
 # ---- libFuzzer, on each of READERS in turn. An input that fails is left in build/fuzz. Leaks are sought at exit alone,
 # since Lua holds memory from one input to the next.
 
-READERS ?= npy safetensors npz csv safetensors.index.json
+READERS ?= npy safetensors npz csv safetensors.index.json bundle
 READER_SECONDS ?= 1200
 FUZZ_FLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 
 build/fuzz_reader: tests/survival/fuzz_reader.c build/libgputile.a
 	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer -o $@ $^ $(LUA_LIBS) $(LIBS)
 
-build/obj/files/%.o build/obj/module/%.o: ALL_CFLAGS += $(COVERAGE)
+build/obj/files/%.o build/obj/module/%.o build/obj/runtime/bundle/%.o: ALL_CFLAGS += $(COVERAGE)
 # RapidJSON finds that its buffer is not yet made by adding to a null pointer.
 build/obj/files/json.o: ALL_CFLAGS += -fno-sanitize=pointer-overflow
 
-fuzz-readers:
+build/fuzz_bundle: tests/survival/fuzz_bundle.c build/libgputile.a
+	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer -o $@ $^ $(LUA_LIBS) $(LIBS)
+
+fuzz-readers: build/gputile
 	@$(call copy_tree,build/fuzz)
 	@$(MAKE) -s -C build/fuzz CC=clang CFLAGS='$(FUZZ_FLAGS)' LOOP_CFLAGS=-O0 \
-	  COVERAGE=-fsanitize=fuzzer-no-link build/fuzz_reader
+	  COVERAGE=-fsanitize=fuzzer-no-link build/fuzz_reader build/fuzz_bundle
 	@mkdir -p build/fuzz/shards && cp tests/files/fixtures/*.safetensors build/fuzz/shards
-	@cd build/fuzz && for reader in $(READERS); do \
+	@cd build/fuzz && for reader in $(filter-out bundle,$(READERS)); do \
 	  mkdir -p $$reader && cp tests/files/fixtures/*.$$reader $$reader && \
 	  READER=$$reader build/fuzz_reader -max_total_time=$(READER_SECONDS) -max_len=2048 -timeout=60 -malloc_limit_mb=256 \
 	    -detect_leaks=0 -dict=tests/survival/readers.dict -print_final_stats=1 $$reader || exit; \
 	done
+ifneq ($(filter bundle,$(READERS)),)
+	@mkdir -p build/fuzz/bundle && build/gputile tests/survival/bundle_seed.lua build/fuzz/bundle/seed
+	@cd build/fuzz && build/fuzz_bundle -max_total_time=$(READER_SECONDS) -max_len=16384 -timeout=60 -print_final_stats=1 bundle
+endif
 
 .PHONY: sanitize sanitize-address sanitize-thread fuzz-readers
 

@@ -92,11 +92,12 @@ function operands.integer(name, value, what)
   return whole --[[@as integer]]
 end
 
--- What gpu.device gives, by id.
+-- What gpu.device gives, by id; but with a bundle, the count of multiprocessors is one that it was recorded for.
 ---@type table<string, gpu.Device>
 operands.devices = setmetatable({}, {
   __index = function(devices, id)
     devices[id] = gpu.device(id)
+    devices[id].multiprocessors = core.planned_multiprocessors(id)
     return devices[id]
   end,
 })

@@ -125,12 +125,15 @@ end
 
 ---@param call gpu.TunedCall
 ---@param case string
----@return string
+---@return string key in the cache
+---@return string topic in a bundle, for any case, and wherever the script lies
 function cases.key(call, case)
   local given, card = call.given, gpu.device(call.device)
   local compared = tostring(given.compare and #given.compare)
-  local parts = { "tuning2", card.name, card.arch or "", card.multiprocessors, case, cases.text_of(given.configs) }
-  return table.concat({ table.concat(parts, "\n"), compared, identity(given.f), code_nearby(call) }, "\n")
+  local configs, code = cases.text_of(given.configs), code_nearby(call)
+  local parts = { "tuning2", card.name, card.arch or "", card.multiprocessors, case, configs }
+  return table.concat({ table.concat(parts, "\n"), compared, identity(given.f), code }, "\n"),
+    table.concat({ "tuning", configs, code }, "\n")
 end
 
 -- A choice is a line of the best config's place, and then a hash of the kernels that each config launched. Those follow

@@ -1,4 +1,5 @@
 -- gpu.autotune. Whatever the cache holds, a call has the effects of one call of the user's function.
+local bundled = require "gpu.tuning.bundled"
 local cases = require "gpu.tuning.cases"
 local core = require "gpu.core"
 local gpu = require "gpu"
@@ -81,9 +82,14 @@ end
 ---@param chosen table<string, any>
 ---@return any ...
 local function choose_and_run(call, case, chosen)
-  local configs, key = call.given.configs, cases.key(call, case)
+  local configs, key, topic = call.given.configs, cases.key(call, case)
+  local best = bundled.choice(call, topic, case)
+  if best then
+    chosen[case] = configs[best]
+    return run(call, best)
+  end
   local remembered, recall = cases.load(key)
-  local results, best
+  local results
   -- gpu.grad sees only the call that counts.
   local capturing, is_watched = core.capturing(), core.watch(false)
   local _ <close> = setmetatable({}, { __close = function() core.watch(is_watched) end })
@@ -100,6 +106,7 @@ local function choose_and_run(call, case, chosen)
     best, codes = require("gpu.tuning.search").fastest(call, run)
     cases.store(key, best, codes)
   end
+  bundled.keep(call, topic, case, best --[[@as integer]])
   chosen[case] = configs[best]
   if results then return table.unpack(results, 1, results.n) end
   core.watch(is_watched)
