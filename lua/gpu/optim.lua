@@ -1,15 +1,19 @@
 -- gpu.optim. A step is fused array code that writes in place and reads nothing back, so a graph can hold it.
 local core = require "gpu.core"
 local gpu = require "gpu"
+local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
+local regions = require "gpu.fusion.regions"
 local trees = require "gpu.arrays.trees"
 
 local optim = {}
-local fail, show_shape = trees.fail, operands.show_shape
+local fail, show_shape, as, fma = trees.fail, operands.show_shape, library.as, gpu.fma
 
 ---@class gpu.optim.Parameter: gpu.Leaf
 ---@field dtype string of its arithmetic and its moments
 ---@field decay number
+---@field shape integer[]
+---@field device string
 ---@field moments gpu.Array[]
 
 -- Makes the function that updates the parameters of one device and dtype. `lr` and `count` are on that device.
@@ -23,8 +27,6 @@ local fail, show_shape = trees.fail, operands.show_shape
 ---@field arrays table<string, gpu.Array> the state
 local Optimiser = { __name = "gpu.optimiser" }
 Optimiser.__index = Optimiser
-
-local function as(x, dtype) return x.dtype == dtype and x or x:astype(dtype) end
 
 local function on(x, device) return x.device == device and x or x:to(device) end
 
@@ -58,29 +60,43 @@ local function check_like(name, what, x, like)
   return x
 end
 
+local KEEP = { keep = true }
+
 -- What brings the norm of all the gradients together down to `max_norm`, as an array.
 local function clipping_factor(gradients, max_norm)
-  local total = 0
+  local total, device = 0, gradients[1].device
   for _, g in ipairs(gradients) do
-    total = total + on((g * g):sum({ keep = true }):reshape {}, gradients[1].device)
+    total = total + on((g * g):sum(KEEP), device)
   end
-  return gpu.minimum(max_norm / (gpu.sqrt(total) + 1e-6), 1)
+  return gpu.minimum(max_norm / (gpu.sqrt(total) + 1e-6), 1):squeeze()
 end
+
+---@param parameter gpu.optim.Parameter
+---@param gradient any
+local function check_gradient(parameter, gradient)
+  local device = parameter.device
+  if core.is_array(gradient) and gradient.device == device and regions.same_list(gradient.shape, parameter.shape) then
+    return gradient
+  end
+  local what = parameter.name == "" and "the gradient" or ("the gradient of '%s'"):format(parameter.name)
+  check_like("step", what, gradient, parameter.array)
+  return fail("step", "%s is on %s, and must be on %s", what, gradient.device, device)
+end
+
+local UNBLAMES = setmetatable({}, { __close = function() core.blame() end })
 
 ---@param self gpu.optim.Optimiser
 ---@param tree gpu.Array|table
 local function step(self, tree)
   local lr, gradients, updates = check_lr("step", self.lr), {}, {}
+  core.blame(core.user_line()) -- which saves looking for it at each of the many operations
+  local _ <close> = UNBLAMES
   for k, parameter in ipairs(self.parameters) do
-    local what = parameter.name == "" and "the gradient" or ("the gradient of '%s'"):format(parameter.name)
-    local gradient, device =
-      check_like("step", what, trees.at(tree, parameter), parameter.array), parameter.array.device
-    if gradient.device ~= device then fail("step", "%s is on %s, and must be on %s", what, gradient.device, device) end
-    gradients[k] = as(gradient, parameter.dtype)
+    gradients[k] = as(check_gradient(parameter, trees.at(tree, parameter)), parameter.dtype)
   end
   local factor = self.max_norm and clipping_factor(gradients, check_number("step", "max_norm", self.max_norm))
   for k, parameter in ipairs(self.parameters) do
-    local device, dtype = parameter.array.device, parameter.dtype
+    local device, dtype = parameter.device, parameter.dtype
     local count = self.counts[device]
     if not updates[count] then updates[count:copy(count + 1)] = {} end
     updates[count][dtype] = updates[count][dtype]
@@ -145,7 +161,7 @@ local function new(name, tree, options, decay, moments, rule)
       fail(name, "the parameter '%s' is of %s: convert it to floats, or leave it out", parameter.name, array.dtype)
     end
     parameter.dtype, parameter.moments = array.dtype == "f64" and "f64" or "f32", {}
-    parameter.decay = decay
+    parameter.decay, parameter.shape, parameter.device = decay, array.shape, device
     if type(decay) == "function" then parameter.decay = decay(array, parameter.name) end
     check_number(name, "weight_decay", parameter.decay)
     counts[device] = counts[device] or gpu.zeros({}, { dtype = "i64", device = device })
@@ -191,12 +207,13 @@ function optim.adamw(parameters, options)
   local b1, b2 = check_number("adamw", "a beta", betas[1], 1), check_number("adamw", "a beta", betas[2], 1)
   return new("adamw", parameters, options, options.weight_decay or 0.01, { "mean", "square" }, function(lr, count)
     -- 1 - beta ^ count, without the cancellation that would cost f32 half of its digits.
-    local rate, root = lr / -gpu.expm1(count * math.log(b1)), gpu.sqrt(-gpu.expm1(count * math.log(b2)))
+    local rate, scale = lr / gpu.expm1(count * math.log(b1)), gpu.rsqrt(-gpu.expm1(count * math.log(b2)))
     return function(parameter, g)
       local x, mean, square = as(parameter.array, parameter.dtype), table.unpack(parameter.moments)
-      mean:copy(b1 * mean + (1 - b1) * g)
-      square:copy(b2 * square + (1 - b2) * g * g)
-      parameter.array:copy(x - lr * (parameter.decay * x) - rate * mean / (square:sqrt() / root + eps))
+      mean:copy(fma(b1, mean, (1 - b1) * g))
+      square:copy(fma(b2, square, (1 - b2) * g * g))
+      if parameter.decay > 0 then x = fma(lr * -parameter.decay, x, x) end
+      parameter.array:copy(fma(rate, mean / fma(square:sqrt(), scale, eps), x))
     end
   end)
 end

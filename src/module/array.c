@@ -7,9 +7,11 @@
 #include "module/fusion/fusion.h"
 
 static const char ARRAY[] = "gpu.array"; // its address tags the userdata, and keys the metatable in the registry
-static const char VIEW = 0; // keys a copy of the metatable without __gc, which would double what a view costs
-static const char LIST = 0; // keys the metatable of shapes and strides, which makes them print
+static const char VIEW = 0;   // keys a copy of the metatable without __gc, which would double what a view costs
+static const char LIST = 0;   // keys the metatable of shapes and strides, which makes them print
+static const char KEEPER = 0; // keys that of the table which finalizes an array that was once pending
 
+enum { KEEPERS_CHUNK = 1, KEEPERS_ARRAY };
 enum { LEAST_GARBAGE_BYTES = 256 << 20, HEAPS_OF_GARBAGE = 8 };
 
 bool is_array(lua_State *L, int index) { return to_tagged(L, index, sizeof(Array), ARRAY); }
@@ -25,7 +27,8 @@ static void check_pending(lua_State *L, int index, const Array *array) {
   if (owner->pending.device && !has_ended(module_of(L), owner)) return;
   luaL_checkstack(L, 4, NULL);
   array_push_owner(L, index);
-  const char *chunk = (lua_getiuservalue(L, -1, 1), lua_tostring(L, -1)), *dtype = dtype_name(array->view.dtype);
+  if (lua_getiuservalue(L, -1, 1) == LUA_TTABLE) lua_rawgeti(L, -1, KEEPERS_CHUNK);
+  const char *chunk = lua_tostring(L, -1), *dtype = dtype_name(array->view.dtype);
   const char *shape = show_list(L, array->view.rank, array->view.shape);
   if (owner->was_lent)
     fail(L, "the host lent this %s array of shape %s for one call, which has ended: keep a:clone() instead", dtype,
@@ -68,9 +71,18 @@ Array *array_push_unplaced(lua_State *L, const Strided *view) { return push_user
 void array_give_memory(lua_State *L, int index, Buffer *buffer, ptrdiff_t shift) {
   index = lua_absindex(L, index);
   Array *array = lua_touserdata(L, index);
-  array->owned = buffer, array->pending.shift = shift;
-  lua_rawgetp(L, LUA_REGISTRYINDEX, ARRAY);
-  lua_setmetatable(L, index);
+  // To give the array a finalizer now, Lua would search all newer objects. So a new one has it, and each holds the
+  // other.
+  luaL_checkstack(L, 2, NULL);
+  lua_createtable(L, 2, 0);
+  lua_getiuservalue(L, index, 1);
+  lua_rawseti(L, -2, KEEPERS_CHUNK);
+  lua_pushvalue(L, index);
+  lua_rawseti(L, -2, KEEPERS_ARRAY);
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &KEEPER);
+  lua_setmetatable(L, -2);
+  lua_setiuservalue(L, index, 1);
+  array->owned = buffer_hold(buffer), array->pending.shift = shift;
 }
 
 void array_push_view(lua_State *L, int index, const Strided *view) {
@@ -159,6 +171,12 @@ void array_discard(lua_State *L) {
 static int collect_array(lua_State *L) {
   Array *array = to_tagged(L, 1, sizeof(Array), ARRAY);
   release(array ? array : check_live_array(L, 1));
+  return 0;
+}
+
+static int collect_keeper(lua_State *L) {
+  lua_rawgeti(L, 1, KEEPERS_ARRAY);
+  release(lua_touserdata(L, -1));
   return 0;
 }
 
@@ -338,6 +356,10 @@ void array_open(lua_State *L) {
   lua_pushcfunction(L, collect_array);
   lua_setfield(L, -2, "__gc");
   lua_rawsetp(L, LUA_REGISTRYINDEX, ARRAY);
+  lua_newtable(L);
+  lua_pushcfunction(L, collect_keeper);
+  lua_setfield(L, -2, "__gc");
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &KEEPER);
   lua_newtable(L);
   lua_pushcfunction(L, list_tostring);
   lua_setfield(L, -2, "__tostring");

@@ -308,6 +308,38 @@ support.each_device("a fused function", function(device)
     end
   end)
 
+  it("puts off the collector for a long record, but neither for good nor against the script's wish", function()
+    local x, mode = gpu.ones(1), collectgarbage "incremental"
+    local long = gpu.fuse(function()
+      local y = x
+      for _ = 1, 300 do
+        y = y + 1
+      end
+      return y
+    end)
+    finally(function()
+      collectgarbage "restart"
+      collectgarbage(mode)
+    end)
+    for _, how in ipairs { "incremental", "generational" } do
+      collectgarbage(how)
+      long()
+      collectgarbage()
+      local before, most = collectgarbage "count", 0
+      for _ = 1, 100 do
+        assert.equal(301, long()[1])
+        local _ = ("x"):rep(math.floor(100 * before))
+        most = math.max(most, collectgarbage "count")
+      end
+      assert.is_true(most < 5 * before, how)
+    end
+    collectgarbage "stop"
+    local weak = setmetatable({ {} }, { __mode = "v" })
+    long()
+    assert.is_table(weak[1])
+    assert.is_false(collectgarbage "isrunning")
+  end)
+
   it("runs a very long record in parts", function()
     local got = gpu.fuse(function(x)
       local early = x * 3

@@ -18,8 +18,40 @@ local trees = {}
 function trees.fail(name, format, ...) error(("%s%s: %s"):format(core.user_line(), name, format:format(...)), 0) end
 
 local function precedes(a, b)
-  if type(a) ~= type(b) then return type(a) == "number" end
-  return a < b
+  if type(a) ~= type(b) then return type(a) < type(b) end
+  if type(a) == "number" then return a < b end
+  return tostring(a) < tostring(b)
+end
+
+local function sorted_keys(value)
+  local keys, are_strings = {}, true
+  for key in pairs(value) do
+    keys[#keys + 1], are_strings = key, are_strings and type(key) == "string"
+  end
+  table.sort(keys, not are_strings and precedes or nil)
+  return keys
+end
+
+-- Gives tables of the same form, with what f gives for each value that is no table. A table that comes twice is gone
+-- through once. `path` has the keys that lead to the value, until f returns.
+---@param tree any
+---@param f fun(value: any, path: any[]): any
+---@return any
+function trees.map(tree, f)
+  local path, copies = {}, {}
+  local function visit(value, depth)
+    if type(value) ~= "table" then return f(value, path) end
+    if copies[value] then return copies[value] end
+    local copy = {}
+    copies[value] = copy
+    for _, key in ipairs(sorted_keys(value)) do
+      path[depth] = key
+      copy[key] = visit(value[key], depth + 1)
+    end
+    path[depth] = nil
+    return copy
+  end
+  return visit(tree, 1)
 end
 
 ---@param name string
@@ -45,28 +77,18 @@ end
 ---@return gpu.Leaf[]
 function trees.leaves(name, tree)
   local leaves, seen = {}, {}
-  local function visit(value, path)
-    if core.is_array(value) then
-      local key, first, last = core.elements(value)
-      if key and seen[key] then return end
-      seen[key or value] = true
-      leaves[#leaves + 1] = { array = value, path = path, name = table.concat(path, "."), first = first, last = last }
-    elseif type(value) == "table" and not seen[value] then
-      seen[value] = true
-      local keys = {}
-      for key in pairs(value) do
-        if type(key) ~= "string" and type(key) ~= "number" then
-          trees.fail(name, "a table of arrays has strings and numbers as its keys, not %s", core.show(key))
-        end
-        keys[#keys + 1] = key
-      end
-      table.sort(keys, precedes)
-      for _, key in ipairs(keys) do
-        visit(value[key], table.move({ key }, 1, 1, #path + 1, { table.unpack(path) }))
+  trees.map(tree, function(value, path)
+    for _, key in ipairs(path) do
+      if type(key) ~= "string" and type(key) ~= "number" then
+        trees.fail(name, "a table of arrays has strings and numbers as its keys, not %s", core.show(key))
       end
     end
-  end
-  visit(tree, {})
+    if not core.is_array(value) then return end
+    local key, first, last = core.elements(value)
+    if key and seen[key] then return end
+    seen[key or value], path = true, { table.unpack(path) }
+    leaves[#leaves + 1] = { array = value, path = path, name = table.concat(path, "."), first = first, last = last }
+  end)
   if #leaves == 0 then trees.fail(name, "it takes an array or tables of arrays, and %s has none", core.show(tree)) end
   if #leaves > 1 then refuse_overlaps(name, leaves) end
   return leaves

@@ -7,6 +7,7 @@ local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
 local regions = require "gpu.fusion.regions"
 local tapes = require "gpu.gradients.tapes"
+local trees = require "gpu.arrays.trees"
 local watcher = require "gpu.gradients.watcher"
 
 local gradients = {}
@@ -14,45 +15,17 @@ local fail, is_array, show = common.fail, core.is_array, core.show
 
 -- ---- gpu.grad
 
--- Gives the form of the parameters as they are now, with each array's place in the list.
-local function read_parameters(value, list, path, seen)
+local function check_parameter(value, path)
+  if is_array(value) and operands.is_float(value.dtype) then return end
+  local name = "parameters"
+  for _, key in ipairs(path) do
+    name = (type(key) == "string" and "%s.%s" or "%s[%s]"):format(name, key)
+  end
   if is_array(value) then
-    if not operands.is_float(value.dtype) then
-      fail("gpu.grad: %s is %s, and must be of real floats: pass it after the parameters", path, value.dtype)
-    end
-    list[#list + 1] = value
-    return #list
-  elseif type(value) ~= "table" then
-    local advice = "make it one with gpu.array, or pass it after the parameters"
-    fail("gpu.grad: %s is %s, and must be an array or a table of arrays: %s", path, show(value), advice)
-  elseif seen[value] then
-    return seen[value]
+    fail("gpu.grad: %s is %s, and must be of real floats: pass it after the parameters", name, value.dtype)
   end
-  -- In a fixed order, so that every call makes the same record.
-  local form, keys = {}, {}
-  for key in pairs(value) do
-    keys[#keys + 1] = key
-  end
-  table.sort(keys, function(a, b)
-    if type(a) == "number" and type(b) == "number" then return a < b end
-    return type(a) .. tostring(a) < type(b) .. tostring(b)
-  end)
-  seen[value] = form
-  for _, key in ipairs(keys) do
-    local inner = type(key) == "string" and ("%s.%s"):format(path, key) or ("%s[%s]"):format(path, key)
-    form[key] = read_parameters(value[key], list, inner, seen)
-  end
-  return form
-end
-
-local function filled(form, list, seen)
-  if type(form) == "number" then return list[form] end
-  if seen[form] then return form end
-  seen[form] = true
-  for key, item in pairs(form) do
-    form[key] = filled(item, list, seen)
-  end
-  return form
+  local advice = "make it one with gpu.array, or pass it after the parameters"
+  fail("gpu.grad: %s is %s, and must be an array or a table of arrays: %s", name, show(value), advice)
 end
 
 ---@param value any
@@ -75,11 +48,12 @@ end
 -- Each is a new row-major array, and one for all the parameters that are the same view.
 ---@param list gpu.Array[]
 ---@param memories gradients.Memory[]
+---@param own_regions gradients.Region[]
 ---@return gpu.Array[]
-local function gradients_of(list, memories)
+local function gradients_of(list, memories, own_regions)
   local found, taken, earlier = {}, {}, {}
   for k, parameter in ipairs(list) do
-    local memory, region = memories[k], core.region(parameter)
+    local memory, region = memories[k], own_regions[k]
     earlier[memory] = earlier[memory] or {}
     for _, other in ipairs(earlier[memory]) do
       if other.dtype == region.dtype and regions.same(other, region) then found[k] = other.gradient end
@@ -96,19 +70,24 @@ local function gradients_of(list, memories)
 end
 
 local function differentiate(f, parameters, ...)
-  local list, memories = {}, {}
-  local form = read_parameters(parameters, list, "parameters", {})
+  local list, memories, own_regions = {}, {}, {}
+  local places = trees.map(parameters, function(parameter, path)
+    check_parameter(parameter, path)
+    list[#list + 1] = parameter
+    return #list
+  end)
   local tape, scope = tapes.begin()
   local _ <close> = scope
   for k, parameter in ipairs(list) do
     local memory, region = tapes.track(tape, parameter)
-    memories[k], memory.parameters = memory, memory.parameters or {}
+    memories[k], own_regions[k], memory.parameters = memory, region, memory.parameters or {}
     table.insert(memory.parameters, region)
   end
   local results = table.pack(f(parameters, ...))
   local value = check_value(results[1], list[1])
   tapes.run_backward(tape, value, gpu.ones(value.shape, { dtype = value.dtype, device = value.device }))
-  return value, filled(form, gradients_of(list, memories), {}), table.unpack(results, 2, results.n)
+  local found = gradients_of(list, memories, own_regions)
+  return value, trees.map(places, function(place) return found[place] end), table.unpack(results, 2, results.n)
 end
 
 ---@param f function
@@ -146,7 +125,7 @@ end
 -- A result must have memory of its own, or its gradient would be taken for that of the array that it shares it with.
 local function with_own_memory(arguments, ...)
   local results, taken = table.pack(...), {}
-  for _, array in ipairs(tapes.list_arrays({}, arguments)) do
+  for _, array in ipairs(core.list_arrays({}, arguments)) do
     taken[core.memory(array)] = true
   end
   for k = 1, math.max(results.n, 1) do

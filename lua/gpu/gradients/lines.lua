@@ -4,13 +4,12 @@ local core = require "gpu.core"
 local gpu = require "gpu"
 local indexing = require "gpu.gradients.indexing"
 local library = require "gpu.library.common"
+local operands = require "gpu.arrays.operands"
 
 local lines = {}
 
-local function axis_and_options(axis, options)
-  if type(axis) == "table" and axis[1] == nil and options == nil then return nil, axis end
-  return axis, options or {}
-end
+-- The operation has checked the options already, or will.
+local function axis_and_options(axis, options) return operands.axis_and_options(axis, options, "keep, out, reverse") end
 
 -- ---- Reductions
 

@@ -53,7 +53,7 @@ local function map(f, ...)
   operands.refuse_booleans("map", table.unpack(arguments, 1, arguments.n))
   local tape, wants
   for k = #tapes.stack, 1, -1 do
-    tape, wants = tapes.stack[k], tapes.tracked(tapes.stack[k], tapes.list_arrays({}, arguments))
+    tape, wants = tapes.stack[k], tapes.tracked(tapes.stack[k], core.list_arrays({}, arguments))
     if wants then break end
   end
   assert(wants)
@@ -82,7 +82,15 @@ local function map(f, ...)
   given[arguments.n + 1] = {}
   local all = { gpu.map(with_slopes(f, places, outputs), table.unpack(given, 1, arguments.n + 1)) }
   local results, slopes = { table.unpack(all, 1, #dtypes) }, { table.unpack(all, #dtypes + 1) }
-  tapes.add_entry("map", BY_SLOPES, { [tape] = wants }, arguments, results, { places, outputs, slopes })
+  tapes.add_entry(
+    "map",
+    BY_SLOPES,
+    { [tape] = wants },
+    arguments,
+    core.list_arrays({}, arguments),
+    results,
+    { places, outputs, slopes }
+  )
   return table.unpack(results)
 end
 

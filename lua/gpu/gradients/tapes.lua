@@ -8,7 +8,7 @@ local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
 
 local tapes = {}
-local memory_of, region_of, overlap = core.memory, core.region, common.overlap
+local memory_of, region_of, list_arrays, overlap = core.memory, core.region, core.list_arrays, common.overlap
 
 local DEEPEST_TABLE = common.DEEPEST_TABLE
 
@@ -49,7 +49,13 @@ local DEEPEST_TABLE = common.DEEPEST_TABLE
 ---@field time integer
 ---@field arguments table packed
 ---@field arrays gpu.Array[] all that it holds
----@field outputs { place: integer?, memory: gradients.Memory, region: gradients.Region, overwrites: boolean? }[]
+---@field outputs gradients.Output[]
+
+---@class gradients.Output
+---@field place integer? among the results, unless it was only saved
+---@field memory gradients.Memory
+---@field region gradients.Region
+---@field overwrites boolean?
 
 ---@class gradients.Memory
 ---@field regions gradients.Region[] those that are tracked
@@ -119,22 +125,6 @@ end
 
 -- ---- Memory
 
--- Appends the arrays in a value, at any reasonable depth, to the list.
----@param list gpu.Array[]
----@param value any
----@param level integer?
----@return gpu.Array[]
-function tapes.list_arrays(list, value, level)
-  if type(value) == "userdata" then
-    list[#list + 1] = memory_of(value) and value or nil
-  elseif type(value) == "table" and (level or 0) <= DEEPEST_TABLE then
-    for _, item in next, value do
-      if type(item) ~= "number" then tapes.list_arrays(list, item, (level or 0) + 1) end
-    end
-  end
-  return list
-end
-
 ---@param list gradients.Region[]
 ---@param region gradients.Region
 ---@return gradients.Region?
@@ -187,9 +177,14 @@ end
 ---@return gradients.Memory, gradients.Region, boolean
 function tapes.track(tape, array)
   local region = region_of(array)
-  local memory = tape.memories[region.buffer] or { regions = {}, shares = {}, array = array }
-  local was_tracked = find_overlap(memory.regions, region) ~= nil
-  tape.memories[region.buffer], memory.regions[#memory.regions + 1] = memory, region
+  local memory = tape.memories[region.buffer]
+  local was_tracked = memory ~= nil and find_overlap(memory.regions, region) ~= nil
+  if memory then
+    memory.regions[#memory.regions + 1] = region
+  else
+    memory = { regions = { region }, shares = {}, array = array }
+    tape.memories[region.buffer] = memory
+  end
   tape.known[array] = region.size > 0 and region or nil
   return memory, region, was_tracked
 end
@@ -245,47 +240,59 @@ end
 
 local NONE = {}
 
--- The script may change its tables after the call.
+-- The script may change its tables after the call, so those in this one are replaced by copies.
 local function snapshot(value, level)
-  if type(value) ~= "table" or level > DEEPEST_TABLE or getmetatable(value) then return value end
-  local copy = {}
   for key, item in next, value do
-    copy[key] = type(item) == "table" and snapshot(item, level + 1) or item
+    if type(item) == "table" and level < DEEPEST_TABLE and not getmetatable(item) then
+      local copy = {}
+      for own, entry in next, item do
+        copy[own] = entry
+      end
+      value[key] = snapshot(copy, level + 1)
+    end
   end
-  return copy
+  return value
+end
+
+-- Starts to track what a call has made.
+---@return gradients.Output[]
+local function outputs_of(tape, name, results, extras)
+  local outputs = {}
+  for k = 1, #results do
+    local dtype = core.is_array(results[k]) and results[k].dtype
+    if dtype and operands.is_float(dtype) then
+      local memory, region, was_tracked = tapes.track(tape, results[k])
+      outputs[#outputs + 1] = { place = k, memory = memory, region = region, overwrites = was_tracked }
+    elseif dtype and dtype:find "^c" then
+      common.fail("%s: gpu.grad does not differentiate complex numbers", name)
+    end
+  end
+  -- What was saved depends on the parameters too, so a second derivative that went through it would be wrong.
+  for _, extra in ipairs(extras) do
+    if operands.is_float(extra.dtype) and not tape.memories[memory_of(extra)] then
+      local memory, region = tapes.track(tape, extra)
+      outputs[#outputs + 1] = { memory = memory, region = region }
+    end
+  end
+  return outputs
 end
 
 -- Notes a call that has just been made, on each tape for which `wanted` has its tracked arguments.
 ---@param name string
 ---@param rule gradients.Rule
 ---@param wanted table<gradients.Tape, table<gpu.Array, gradients.Region>>
----@param arguments table
+---@param arguments table which the entry takes over
+---@param arrays gpu.Array[] among those; likewise
 ---@param results any[]
 ---@param saved any[]?
-function tapes.add_entry(name, rule, wanted, arguments, results, saved)
-  local line, arrays = core.user_line(), tapes.list_arrays(tapes.list_arrays({}, arguments), results)
-  local extras = saved and tapes.list_arrays({}, saved) or NONE
+function tapes.add_entry(name, rule, wanted, arguments, arrays, results, saved)
+  local line, extras = core.user_line(), saved and list_arrays({}, saved) or NONE
+  list_arrays(arrays, results, saved)
   arguments, clock = snapshot(arguments, 0), clock + 1
-  for _, array in ipairs(table.move(extras, 1, #extras, #arrays + 1, arrays)) do
-    held[memory_of(array)] = true
+  for k = 1, #arrays do
+    held[memory_of(arrays[k])] = true
   end
   for tape, wants in pairs(wanted) do
-    local outputs = {}
-    for k, result in ipairs(results) do
-      local dtype = core.is_array(result) and result.dtype
-      if dtype and dtype:find "^c" then common.fail("%s: gpu.grad does not differentiate complex numbers", name) end
-      if dtype and operands.is_float(dtype) then
-        local memory, region, was_tracked = tapes.track(tape, result)
-        outputs[#outputs + 1] = { place = k, memory = memory, region = region, overwrites = was_tracked }
-      end
-    end
-    -- What was saved depends on the parameters too, so a second derivative that went through it would be wrong.
-    for _, extra in ipairs(extras) do
-      if operands.is_float(extra.dtype) and not tape.memories[memory_of(extra)] then
-        local memory, region = tapes.track(tape, extra)
-        outputs[#outputs + 1] = { memory = memory, region = region }
-      end
-    end
     tape.entries[#tape.entries + 1] = {
       name = name,
       rule = rule,
@@ -293,7 +300,7 @@ function tapes.add_entry(name, rule, wanted, arguments, results, saved)
       time = clock,
       arguments = arguments,
       arrays = arrays,
-      outputs = outputs,
+      outputs = outputs_of(tape, name, results, extras),
       results = results,
       saved = saved or NONE,
       gradients = NONE,
@@ -308,8 +315,8 @@ end
 ---@return table<lightuserdata, table[]>?
 local function writes_since(entry)
   local found
-  for _, array in ipairs(entry.arrays) do
-    local key = memory_of(array)
+  for k = 1, next(writes) and #entry.arrays or 0 do
+    local key = memory_of(entry.arrays[k])
     local list = writes[key]
     if list and list[#list].time >= entry.time and not (found and found[key]) then
       local first = #list
@@ -338,6 +345,7 @@ local function hand_on(tape, entry, argument, gradient, place, level)
   if gradient == false then return end
   if region and not core.is_array(gradient) then
     local advice = "to leave the derivative behind on purpose, pass a:detach()"
+    place = type(place) == "number" and "argument " .. place or place
     common.fail_at(entry.line, "%s has no derivative with respect to %s: %s", entry.name, place, advice)
   elseif region then
     if spoiled then tapes.check_read(region_of(gradient)) end
@@ -361,8 +369,6 @@ local function hand_on(tape, entry, argument, gradient, place, level)
     end
   end
 end
-
-local PLACES = setmetatable({}, { __index = function(_, k) return "argument " .. k end })
 
 local function widened(x)
   local dtype = core.is_array(x) and x.dtype
@@ -390,6 +396,7 @@ local function derive(entry)
 end
 
 local function step_back(tape, entry)
+  core.blame(entry.line, true)
   entry.gradients = {}
   for _, output in ipairs(entry.outputs) do
     local memory = output.memory
@@ -407,7 +414,7 @@ local function step_back(tape, entry)
   core.watch(spoiled ~= nil or stack[1] ~= nil or entry.rule.is_scripts == true)
   local gradients = derive(entry)
   for k = 1, entry.arguments.n do
-    hand_on(tape, entry, entry.arguments[k], gradients[k], PLACES[k], 1)
+    hand_on(tape, entry, entry.arguments[k], gradients[k], k, 1)
   end
   spoiled, in_hand = outer_spoiled, outer_in_hand
   core.watch(stack[1] ~= nil)
@@ -421,9 +428,8 @@ function tapes.run_backward(tape, value, seed)
   stack[#stack], tape.known = nil, {}
   local region, entries = region_of(value), tape.entries
   if tapes.tracks(tape, region) then cotangents.add(tape.memories[region.buffer].shares, region, seed) end
-  local _ <close> = tapes.on_close(function() core.blame(nil) end)
+  local _ <close> = tapes.on_close(function() core.blame() end)
   for k = #entries, 1, -1 do
-    core.blame(entries[k].line:match "^(.*):(%d+): $")
     step_back(tape, entries[k])
     entries[k] = nil
   end

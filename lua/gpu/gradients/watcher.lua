@@ -9,7 +9,7 @@ local lists = require "gpu.fusion.lists"
 local tapes = require "gpu.gradients.tapes"
 
 local watcher = {}
-local stack, is_array, list_arrays = tapes.stack, core.is_array, tapes.list_arrays
+local stack, is_array, list_arrays = tapes.stack, core.is_array, core.list_arrays
 
 local DETACH = "to leave the derivative behind on purpose, pass a:detach()"
 
@@ -75,7 +75,7 @@ end
 
 ---@param ... any
 ---@return boolean
-function watcher.is_tracked(...) return find_wanted(list_arrays({}, { ... })) ~= nil end
+function watcher.is_tracked(...) return find_wanted(list_arrays({}, ...)) ~= nil end
 
 ---@param f function
 ---@return any ...
@@ -89,14 +89,15 @@ end
 ---@param f function
 ---@param wanted table
 ---@param arguments table
+---@param arrays gpu.Array[]
 ---@return any ...
-local function run_by_rule(name, rule, f, wanted, arguments)
+local function run_by_rule(name, rule, f, wanted, arguments, arrays)
   local given = table.pack(unwatched(rule.forward or f, table.unpack(arguments, 1, arguments.n)))
   local results, saved = given, nil
   if rule.forward then
     results, saved = given[1], table.move(given, 2, given.n, 1, {})
   end
-  tapes.add_entry(name, rule, wanted, arguments, results, saved)
+  tapes.add_entry(name, rule, wanted, arguments, arrays, results, saved)
   return table.unpack(results, 1, results.n)
 end
 
@@ -107,13 +108,13 @@ end
 ---@return any ...
 function watcher.apply(name, rule, f, ...)
   local arguments = table.pack(...)
-  local arrays = list_arrays({}, arguments)
+  local arrays = list_arrays({}, ...)
   local wanted = find_wanted(arrays)
   if not wanted then return f(...) end
   for _, array in ipairs(tapes.has_spoiled() and arrays or {}) do
     tapes.check_read(core.region(array))
   end
-  return run_by_rule(name, rule, f, wanted, arguments)
+  return run_by_rule(name, rule, f, wanted, arguments, arrays)
 end
 
 -- Likewise for a function of the script's, which may use no tracked array but its arguments.
@@ -122,7 +123,7 @@ end
 ---@param f function
 ---@return any ...
 function watcher.apply_sealed(name, rule, f, ...)
-  local arrays = list_arrays({}, { ... })
+  local arrays = list_arrays({}, ...)
   local seal = { name = name, allowed = {}, wanted = find_wanted(arrays) or {} }
   for _, array in ipairs(arrays) do
     seal.allowed[core.memory(array)] = true
@@ -193,14 +194,14 @@ end
 -- Runs an operation inside a seal. If it reads what depends on the parameters, then its results and the arguments that
 -- it writes are byproducts. What it keeps for itself, such as a table of constants, is none.
 local function observe(name, f, ...)
-  local own, arrays = { reads = {}, written = {} }, list_arrays({}, { ... })
+  local own, arrays = { reads = {}, written = {} }, list_arrays({}, ...)
   local _ <close> = tapes.on_close(function()
     observed, is_repeated = nil, false
   end)
   observed = own
   local rule, options = watcher.rule(name), select("#", ...) > 0 and select(-1, ...)
   local is_constant = rule and rule.is_flat or name:find "_like$"
-  local targets = list_arrays({}, { target_of(name, (...), options) })
+  local targets = list_arrays({}, target_of(name, (...), options))
   local unread = lists.set_of(targets)
   for _, array in ipairs(arrays) do
     if not (is_constant or unread[array]) then refuse_captured(core.region(array)) end
@@ -209,7 +210,7 @@ local function observe(name, f, ...)
   end
   is_repeated = true
   local results = table.pack(f(...))
-  local made = list_arrays({}, { results, WRITE_IN_PLACE[name] and (...) })
+  local made = list_arrays({}, results, WRITE_IN_PLACE[name] and (...))
   for _, tape in ipairs(stack) do
     for _, target in ipairs(targets) do
       byproducts.remove(tape, core.region(target))
@@ -233,8 +234,8 @@ end
 ---@param target any
 ---@return gradients.Byproduct?
 local function find_byproduct(arrays, target)
-  for _, tape in ipairs(stack) do
-    local skipped = target
+  for place = 1, #stack do
+    local tape, skipped = stack[place], target
     for k = 1, not tape.seal and next(tape.byproducts) and #arrays or 0 do
       if arrays[k] == skipped then
         skipped = nil
@@ -294,7 +295,7 @@ local function is_apart(out, arrays)
 end
 
 local function note_writes(...)
-  for _, array in ipairs(list_arrays({}, { ... })) do
+  for _, array in ipairs(list_arrays({}, ...)) do
     tapes.note_write(core.region(array))
   end
 end
@@ -318,7 +319,7 @@ function watcher.call(name, f, composed_in, ...)
     return true, observe(name, f, ...)
   end
   local arguments = table.pack(...)
-  local arrays, options = list_arrays({}, arguments), arguments[arguments.n]
+  local arrays, options = list_arrays({}, ...), arguments[arguments.n]
   for k = 1, tapes.has_spoiled() and not composed_in and #arrays or 0 do
     tapes.check_read(core.region(arrays[k]))
   end
@@ -352,7 +353,7 @@ function watcher.call(name, f, composed_in, ...)
     return true, unwatched(f, ...)
   end
   if out or rule.writes then note_writes(out or (...)) end
-  return true, run_by_rule(name, rule, f, wanted, arguments)
+  return true, run_by_rule(name, rule, f, wanted, arguments, arrays)
 end
 
 -- A launch, or a read by the host, is about to use this memory.

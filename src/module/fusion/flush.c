@@ -196,7 +196,7 @@ static void store(lua_State *L, Record *record, Slot *slot, const Array *memory)
   lua_rawgeti(L, -1, index + 1);
   Array *owner = lua_touserdata(L, -1);
   if (owner && owner->pending.device) {
-    array_give_memory(L, -1, buffer_hold(slot->buffer), shift);
+    array_give_memory(L, -1, slot->buffer, shift);
     lua_pushboolean(L, true);
     if (!slot->kept) lua_rawset(L, -4);
   }

@@ -199,6 +199,7 @@ static int close_record(lua_State *L) {
   record_empty(record);
   end_stored(L, record);
   record->module->record = record->outer;
+  repay_collector(L, record);
   return status == LUA_OK ? 0 : lua_error(L);
 }
 
@@ -229,7 +230,7 @@ static int call_recording(lua_State *L) {
   lua_insert(L, 1);
   lua_toclose(L, 1);
   record_empty(record);
-  record->is_differentiated = false;
+  record->is_backward = false, record->blamed_line = 0;
   module->record = record;
   lua_call(L, lua_gettop(L) - 2, LUA_MULTRET);
   int count = lua_gettop(L) - 1;

@@ -41,6 +41,25 @@ void record_empty(Record *record) {
   record->serial = ++record->module->runtime.last_serial;
 }
 
+// ---- The collector
+
+// Nearly all that is allocated for a long record lives until that has run, and meanwhile the device may be idle. So the
+// collector's work on the first few megabytes is put off until the launches are queued. Only Lua 5.4 has such a step.
+enum { CREDIT_KB = 16 << 10, CALLS_FOR_CREDIT = 128 };
+
+static bool step_collector(lua_State *L, int kilobytes) {
+#if LUA_VERSION_NUM == 504
+  if (lua_gc(L, LUA_GCISRUNNING) == 1) return lua_gc(L, LUA_GCSTEP, kilobytes), true;
+#endif
+  return (void)L, (void)kilobytes, false;
+}
+
+void repay_collector(lua_State *L, Record *record) {
+  bool had_credit = record->has_credit;
+  record->has_credit = false;
+  if (had_credit) step_collector(L, CREDIT_KB);
+}
+
 // ---- Slots
 
 bool has_ended(const Module *module, const Array *owner) {
@@ -50,11 +69,8 @@ bool has_ended(const Module *module, const Array *owner) {
 }
 
 Array *push_pending(lua_State *L, Module *module, Device *device, const Strided *view) {
-  // Few of them will need a finalizer. But to add one, Lua searches all newer objects, which a long record makes many.
-  enum { LONG_RECORD = 512 };
   Record *record = module->record;
-  bool finalizes = record->is_differentiated || record->calls.count >= LONG_RECORD;
-  Array *array = (finalizes ? array_push : array_push_unplaced)(L, view);
+  Array *array = array_push_unplaced(L, view);
   array->pending = (Pending){device, record->serial, .slot = -1};
   if (record->next_address > 2 * FIRST_PROVISIONAL_ADDRESS) record->next_address = FIRST_PROVISIONAL_ADDRESS;
   array->view.data = (char *)record->next_address; // NOLINT(performance-no-int-to-ptr)
@@ -125,8 +141,8 @@ static void add_arguments(lua_State *L, Record *record, const Given *given, Oper
 static int push_user_chunk(lua_State *L, const Record *record) {
   if (record->blamed_line) return push_table(L, &record->tables.blamed), record->blamed_line;
   lua_Debug frame;
-  for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++)
-    if (frame.currentline > 0 && !chunk_is_library(frame.source))
+  for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "S", &frame); level++)
+    if (*frame.what != 'C' && !chunk_is_library(frame.source) && lua_getinfo(L, "l", &frame) && frame.currentline > 0)
       return lua_pushstring(L, frame.short_src), frame.currentline;
   return lua_pushliteral(L, "?"), 0;
 }
@@ -187,7 +203,7 @@ static int add_call(lua_State *L, Record *record, const Operation *operation, co
   RESERVE(L, record->operands, given->count + MOST_RESULTS);
   RESERVE(L, record->slots, given->array_count + MOST_RESULTS);
   int first = record->operands.count, results = first + given->count;
-  Call call = {operation, lesson->treatment, first, results, results, line, record->blamed_line != 0, false};
+  Call call = {operation, lesson->treatment, first, results, results, line, record->is_backward, false};
   add_arguments(L, record, given, &record->operands.items[first]);
   for (int i = 0; i < lesson->result_count; i++) {
     if (lesson->targets[i] < 0)
@@ -218,6 +234,8 @@ static int run_at_once(lua_State *L) {
 static __attribute__((noinline)) int record_operation(lua_State *L, Record *record) {
   const Operation *operation = lua_touserdata(L, lua_upvalueindex(OPERATION));
   if (record->is_due || record->calls.count >= LONGEST_RECORD) record_settle(L, record->module);
+  if (record->calls.count == CALLS_FOR_CREDIT && !record->has_credit)
+    record->has_credit = step_collector(L, -CREDIT_KB);
   Given given;
   Lesson lesson = find_lesson(L, record, operation, lua_upvalueindex(FUNCTION), &given);
   if (lesson.treatment == TREAT_AT_ONCE) return run_at_once(L);

@@ -110,11 +110,12 @@ typedef struct Record {
   RecordTables tables;
   uint64_t serial; // changes when it is emptied, which ends whatever is still pending
   int pauses;
-  int blamed_line; // if not 0, calls count as made there, as a derivative's do at its forward call
+  int blamed_line;  // if not 0, calls count as made there, as a derivative's do at its forward call
+  bool is_backward; // those calls are part of a backward pass
+  bool has_credit;  // with the collector
   bool is_running;
-  bool is_differentiated; // gpu.grad has been called in it, and holds many of its arrays
-  bool borrows;           // some slot is the host's memory, and may be the same as another's
-  bool is_due;            // it holds so much new memory that it should be settled
+  bool borrows; // some slot is the host's memory, and may be the same as another's
+  bool is_due;  // it holds so much new memory that it should be settled
   size_t new_bytes;
   uintptr_t next_address;
 
@@ -141,6 +142,8 @@ Slot *find_slot(lua_State *L, Record *record, const Array *array);
 // The slot takes over a hold on the buffer.
 void fill_slot(Record *record, Slot *slot, Buffer *buffer);
 void record_empty(Record *record);
+// Lets the collector do the work that a long record has put off.
+void repay_collector(lua_State *L, Record *record);
 
 // ---- lessons.c
 

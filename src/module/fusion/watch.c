@@ -1,4 +1,6 @@
 // gpu.grad: offers calls and uses of memory to lua/gpu/gradients/watcher.lua, and tells it where an array lies.
+#include <stdlib.h>
+
 #include "module/fusion/record.h"
 
 static const char WATCHER[] = "gpu.gradients.watcher";
@@ -82,18 +84,41 @@ static int core_watch(lua_State *L) {
   Module *module = module_of(L);
   bool was_on = module->watched;
   if (lua_isboolean(L, 1)) module->watched = lua_toboolean(L, 1);
-  if (module->watched && module->record) module->record->is_differentiated = true;
   lua_pushboolean(L, was_on);
   return 1;
 }
 
-// core.blame(chunk, line): the calls that are recorded from now on count as made there; with nil, where they are.
+// core.blame(line, is_backward): the calls that are recorded from now on count as made at what core.user_line gave, and
+// perhaps as part of a backward pass. With no line, each is where it is.
 static int core_blame(lua_State *L) {
   Record *record = module_of(L)->record;
-  record->blamed_line = (int)lua_tointeger(L, 2);
-  lua_settop(L, 1);
+  size_t length = 0;
+  const char *line = lua_tolstring(L, 1, &length), *digits = length > 2 ? line + length - 2 : line;
+  while (digits != line && *--digits != ':') {
+  }
+  record->is_backward = lua_toboolean(L, 2);
+  record->blamed_line = digits == line ? 0 : (int)strtol(digits + 1, NULL, 10);
+  lua_pushlstring(L, line, (size_t)(digits - line));
   lua_rawsetp(L, LUA_REGISTRYINDEX, &record->tables.blamed);
   return 0;
+}
+
+static void append_arrays(lua_State *L, int index, int level, lua_Integer *length) {
+  enum { LIST = 1, DEEPEST_TABLE = 4 }; // the latter as in lua/gpu/gradients/common.lua
+  if (lua_istable(L, index) && level <= DEEPEST_TABLE) {
+    for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) append_arrays(L, lua_gettop(L), level + 1, length);
+  } else if (is_array(L, index) && array_device(lua_touserdata(L, index))) {
+    lua_pushvalue(L, index);
+    lua_rawseti(L, LIST, ++*length);
+  }
+}
+
+// core.list_arrays(list, ...): appends the arrays among the values, at any reasonable depth, and gives the list.
+static int core_list_arrays(lua_State *L) {
+  lua_Integer length = (lua_Integer)lua_rawlen(L, 1);
+  for (int index = 2, last = lua_gettop(L); index <= last; index++) append_arrays(L, index, 0, &length);
+  lua_settop(L, 1);
+  return 1;
 }
 
 // core.memory(x): a light userdata that the views of one array share, for as long as it lives; nil for no array.
@@ -146,9 +171,15 @@ static void add_backward(lua_State *L) {
 }
 
 void watch_open(lua_State *L) {
-  static const luaL_Reg functions[] = {
-      {"watch", core_watch},   {"blame", core_blame},       {"memory", core_memory},   {"owner", core_owner},
-      {"region", core_region}, {"is_whole", core_is_whole}, {"strided", core_strided}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"watch", core_watch},
+                                       {"blame", core_blame},
+                                       {"memory", core_memory},
+                                       {"owner", core_owner},
+                                       {"region", core_region},
+                                       {"is_whole", core_is_whole},
+                                       {"strided", core_strided},
+                                       {"list_arrays", core_list_arrays},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   add_backward(L);
 }
