@@ -3,6 +3,7 @@
 --
 -- A tile is {row, column, matrix}, so that the CPU's vectors run along the batch. Its side is a power of two, with
 -- zeros beyond the matrix. Rows and columns are picked by a mask and a sum, so the steps stay a loop.
+local common = require "gpu.library.common"
 local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local matrices = require "gpu.linalg.matrices"
@@ -135,9 +136,7 @@ end, { name = "linalg_cholesky" })
 ---@return gpu.Array
 local function flat(a)
   local batch, rows, columns = matrices.split("linalg", a)
-  local shape = { matrices.count(batch), rows, columns }
-  local is_view, view = pcall(a.reshape, a, shape)
-  return is_view and view or a:clone():reshape(shape)
+  return common.reshaped(a, { matrices.count(batch), rows, columns })
 end
 
 -- The side of the tile, and how many matrices it holds.
