@@ -121,13 +121,14 @@ describe("a table", function()
       ["a title with a comma"] = "Rain, 2024\n\n" .. CLEAN,
       ["many details"] = "Report\nBy,Ann\nOn,2024-01-02\nRows,2\nUnit,mm\n\n" .. CLEAN,
       comments = "# one, two, three\n# four\n" .. CLEAN,
+      wide_comment = "# one, two, three\n" .. CLEAN,
     } do
       assert.same(VALUES, contents(read(text)), name)
     end
   end)
 
   it("tells what stands above a single column from its cells", function()
-    for _, above in ipairs { "Heights\n\n", "# From: us\n# On: Monday\n" } do
+    for _, above in ipairs { "Heights\n\n", "# From: us\n# On: Monday\n", "# Ours; in m, not ft\n" } do
       assert.same({ { "x", "f64", { 1.5, 2 } } }, contents(read(above .. "x\n1.5\n2\n")))
     end
     assert.same({ { "#rgb", "text", { "#fff", "#0a0", "#00f" } } }, contents(read "#rgb\n#fff\n#0a0\n#00f\n"))

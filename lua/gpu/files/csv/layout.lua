@@ -92,7 +92,7 @@ local function are_fractions(rows)
 end
 
 -- The separator that splits the most rows alike. Unless it splits the first row, the last two or half of all, there is
--- just one column.
+-- just one column. Comments above the table have no say.
 ---@param text string
 ---@param dialect gpu.files.Dialect
 ---@param decimal string? the option
@@ -102,6 +102,9 @@ function layout.find_separator(text, dialect, decimal)
   for _, separator in ipairs(SEPARATORS) do
     local rows =
       layout.sample(text, { separator = separator, quotes = dialect.quotes, first_line = dialect.first_line })
+    while #rows > 1 and rows[1][1]:find "^# " and not rows[1].starts_quoted do
+      table.remove(rows, 1)
+    end
     local _, count = usual_width(rows, 2)
     local _, unsplit = usual_width(rows, 1)
     if separator == " " then count = count_spaced_numbers(rows) end
@@ -144,37 +147,6 @@ local function is_title(rows, place, is_wide)
   return is_wide or is_header and third ~= nil and not third.after_blank and cells.is_number(third[1])
 end
 
--- A row as wide as the table may well be its header, as in "#,name", or hold a colour such as #fff.
----@param row gpu.files.Row
----@param below gpu.files.Row
----@param width integer
----@param separator string
----@return boolean
-local function is_comment(row, below, width, separator)
-  if row.starts_quoted then return false end
-  if #row ~= width or separator == " " then return row[1]:find "^#" ~= nil end
-  return row[1]:find "^# " ~= nil and (width == 1 or below[1]:find "^#" ~= nil)
-end
-
--- The place of the table's first row, below any titles, comments and details.
----@param rows gpu.files.Row[]
----@param separator string
----@return integer
-function layout.find_start(rows, separator)
-  local width, first, widest = usual_width(rows, 1), 1, 0
-  for _, row in ipairs(rows) do
-    widest = math.max(widest, layout.extent(row))
-  end
-  while first < #rows do
-    local is_above = is_title(rows, first, width > 1 and widest > 1)
-      or is_comment(rows[first], rows[first + 1], width, separator)
-    local later = is_above and first + 1 or after_details(rows, first)
-    if not later then break end
-    first = later
-  end
-  return first
-end
-
 -- How a row compares with the columns below it: how many of its cells are numbers, how many are text, and how many of
 -- those stand above numbers, as only a header's do.
 ---@param rows gpu.files.Row[]
@@ -196,6 +168,40 @@ local function compare_with_body(rows, first)
     end
   end
   return numbers, texts, labels
+end
+
+-- A row as wide as the table may well be its header, as in "#,name", or hold a colour such as #fff.
+---@param rows gpu.files.Row[]
+---@param place integer not the last
+---@param width integer
+---@param separator string
+---@return boolean
+local function is_comment(rows, place, width, separator)
+  local row, below = rows[place], rows[place + 1]
+  if row.starts_quoted then return false end
+  if #row ~= width or separator == " " then return row[1]:find "^#" ~= nil end
+  if not row[1]:find "^# " then return false end
+  local numbers, _, labels = compare_with_body(rows, place + 1)
+  local is_over_header = numbers == 0 and labels > 0
+  return width == 1 or below[1]:find "^#" ~= nil or is_over_header
+end
+
+-- The place of the table's first row, below any titles, comments and details.
+---@param rows gpu.files.Row[]
+---@param separator string
+---@return integer
+function layout.find_start(rows, separator)
+  local width, first, widest = usual_width(rows, 1), 1, 0
+  for _, row in ipairs(rows) do
+    widest = math.max(widest, layout.extent(row))
+  end
+  while first < #rows do
+    local is_above = is_title(rows, first, width > 1 and widest > 1) or is_comment(rows, first, width, separator)
+    local later = is_above and first + 1 or after_details(rows, first)
+    if not later then break end
+    first = later
+  end
+  return first
 end
 
 -- pandas names columns 0, 1, 2 and so on, and leaves the corner above its index empty. But many a table of two columns
