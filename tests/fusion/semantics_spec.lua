@@ -340,6 +340,22 @@ support.each_device("a fused function", function(device)
     assert.is_false(collectgarbage "isrunning")
   end)
 
+  it("records a cat of any number of arrays", function()
+    local x, expected = gpu.ones { 2, 1 }, {}
+    local function joined(last)
+      local list = {}
+      for k = 1, 300 do
+        list[k], expected[k] = (k % 2 == 0 and x or x:astype "i16") * k, k
+      end
+      list[300] = last or list[300]
+      return gpu.cat(list, 2)
+    end
+    assert.not_matches("the data is needed", tostring(gpu.explain(joined)))
+    assert.same({ joined():totable(), "f32" }, { gpu.fuse(joined)():totable(), gpu.fuse(joined)().dtype })
+    assert.same(expected, gpu.fuse(joined)()[2]:totable())
+    assert.equal(select(2, pcall(joined, gpu.ones(3))), select(2, pcall(gpu.fuse(joined), gpu.ones(3))))
+  end)
+
   it("runs a very long record in parts", function()
     local got = gpu.fuse(function(x)
       local early = x * 3

@@ -330,6 +330,47 @@ describe("gpu.grad", function()
     assert.same({ 16 }, gradient_of(function(x) return square(x) + cubed(x) end, gpu.array { 2 }):totable())
   end)
 
+  it("goes through gpu.linalg's solvers, determinants and factorisations, twice over", function()
+    local linalg, a = gpu.linalg, A { 2, 3, 3 } + 2.5 * gpu.eye(3, "f64")
+    local function both(...)
+      differences.check(...)
+      differences.check_second(...)
+    end
+    both(function(m, b) return linalg.solve(m, b), linalg.solve(m[1], b), linalg.inv(m[2]) end, a, A { 3 })
+    differences.check(function(m, b) return linalg.solve(m, b), linalg.solve(a, b[1]) end, a[1]:clone(), A { 2, 3, 2 })
+    both(function(m) return linalg.cholesky(m), linalg.cholesky(m[1], { upper = true }) end, a)
+    both(function(m) return linalg.det(m) / 9, linalg.det(m[1]) / 9, linalg.slogdet(-m, { keep = true }) end, a)
+    differences.check(
+      function(m) return linalg.inv(m, { out = gpu.empty({ 3, 3 }, "f64") }), (linalg.slogdet(m)) end,
+      a[1]
+    )
+    refuses(function(m) return 2 * linalg.det(m) end, 0, "singular", gpu.ones { 2, 2 })
+    refuses(function(m)
+      local copy = m * 2
+      local x = linalg.solve(copy, m)
+      copy:fill(1)
+      return x:sum()
+    end, 3, "spoils", a)
+    if not pcall(linalg.eigh, a) then return end -- there is no OpenBLAS
+    both(function(m)
+      local values, vectors = linalg.eigh(m)
+      return values, vectors * vectors, linalg.eigvalsh(m[1])
+    end, a)
+    differences.check(linalg.svdvals, A { 2, 2, 3 })
+  end)
+
+  it("goes through a stack of many arrays as one record", function()
+    local function sum(x)
+      local list = {}
+      for k = 1, 200 do
+        list[k] = x * k
+      end
+      return (gpu.stack(list) ^ 2):sum()
+    end
+    assert.not_matches("the data is needed", tostring(gpu.explain(gpu.grad(sum), gpu.ones(1))))
+    assert.same({ 200 * 201 * 401 // 3 }, gradient_of(sum, gpu.ones(1, "f64")):totable())
+  end)
+
   it("leaves no memory behind, and in a graph its arrays share memory", function()
     local w = gpu.ones { 64, 64 }
     local evaluate = gpu.grad(function(p)

@@ -6,11 +6,11 @@
 -- layer is to have a second derivative.
 local common = require "gpu.gradients.common"
 local core = require "gpu.core"
+local forward = require "gpu.library.layers"
 local gpu = require "gpu"
 local library = require "gpu.library.common"
 local operands = require "gpu.arrays.operands"
 local recorded = require "gpu.gradients.recorded"
-local shifted_exponentials = require("gpu.library.statistics").shifted_exponentials
 local tapes = require "gpu.gradients.tapes"
 local watcher = require "gpu.gradients.watcher"
 
@@ -94,17 +94,9 @@ layers.log_softmax = {
 layers.cross_entropy = {
   composed = true,
   forward = function(logits, labels, options)
-    gpu.cross_entropy(logits, labels, with(operands.options(options, "reduction, keep"), "keep", true)) -- checks them
-    labels = core.is_array(labels) and labels or gpu.array(labels, { dtype = "i64", device = logits.device })
-    local _, shift, logarithm = shifted_exponentials(floats(logits), { logits.ndim })
-    local chosen = logits:take_along(labels:unsqueeze(-1), -1, nil, "cross_entropy")
-    local losses = (logarithm - (floats(chosen) - shift)):squeeze(-1)
-    local reduction = options and options.reduction or "mean"
-    if reduction ~= "none" then
-      losses = gpu[reduction](losses, nil, { keep = true })
-      if not (options and options.keep) then losses = losses:reshape {} end
-    end
-    return { losses }, labels, shift, logarithm
+    options = operands.options(options, "reduction, keep")
+    local losses, as_array, shift, logarithm = forward.losses(logits, labels, options)
+    return { (options.keep or options.reduction == "none") and losses or losses:reshape {} }, as_array, shift, logarithm
   end,
   backward = function(call, logits, _, options)
     local g, labels, shift, logarithm = call.gradients[1]:unsqueeze(-1), table.unpack(call.saved)
@@ -221,18 +213,11 @@ local spread = recorded.define(function(...) return require "gpu.kernels.spread"
 
 -- By axis, and false for those that have no window.
 ---@param kind "window"|"pool"
----@return (gpu.Reach|false)[], integer area, boolean whether the windows lie apart
-local function windows_of(kind, x, size, options)
-  local count, reaches, area, are_apart = type(size) == "table" and #size or 2, {}, 1, true
+---@return (gpu.Reach|false)[], number area, boolean whether the windows lie apart
+local function reaches_of(kind, x, size, options)
+  local reaches, _, area, are_apart = forward.windows_of("pool", x, size, options or {})
   for axis = 1, x.ndim - 1 do
-    local k = axis - (x.ndim - 1 - count)
-    local function own(given) return math.tointeger(type(given) == "table" and given[k] or given) end
-    local window = k > 0 and { kind = kind, size = own(size) }
-    if window then
-      window.stride, window.padding = own(options and options.stride or size), own(options and options.padding or 0)
-      area, are_apart = area * window.size, are_apart and window.padding == 0 and window.stride >= window.size
-    end
-    reaches[axis] = window
+    reaches[axis] = reaches[axis] and with(reaches[axis], "kind", kind) or false
   end
   return reaches, area, are_apart
 end
@@ -243,7 +228,7 @@ local TIES = {}
 local function over_ties(source, kind, x, y, size, options)
   local own, other = kind == "pool" and x or y, kind == "pool" and y or x
   local dtype = kind == "pool" and x.dtype or x.dtype == "f64" and "f64" or "f32"
-  return spread(own.shape, dtype, source, windows_of(kind, x, size, options), { own = own, other = other }, 1)
+  return spread(own.shape, dtype, source, reaches_of(kind, x, size, options), { own = own, other = other }, 1)
 end
 function TIES.backward(call, _, kind, ...)
   local other = kind == "pool" and "window" or "pool"
@@ -273,9 +258,7 @@ local function pooling(name, rule)
   layers[name] = {
     composed = function(x, size, options)
       gpu[name](constant(x), constant(size), constant(options))
-      if select(3, windows_of("pool", x, size, options)) then
-        return require("gpu.library.layers")[name](x, size, options)
-      end
+      if select(3, reaches_of("pool", x, size, options)) then return forward[name](x, size, options) end
       return watcher.apply(name, rule, gpu[name], x, size, options)
     end,
   }
@@ -285,7 +268,7 @@ pooling("max_pool", { of_max_pool })
 pooling(
   "avg_pool",
   linear("avg_pool", function(g, like, size, options)
-    local reaches, area = windows_of("pool", like, size, options)
+    local reaches, area = reaches_of("pool", like, size, options)
     return spread(like.shape, g.dtype, g, reaches, nil, 1 / area)
   end)
 )

@@ -43,14 +43,16 @@ local FLAT = { is_flat = true }
 ---@type table<string, gradients.Rule|false>
 local rules = { __index = { composed = element }, __tostring = FLAT, show = FLAT, plot = FLAT }
 
+local IN_LINALG = lists.set_of_words "solve inv cholesky det slogdet eigh eigvalsh svdvals"
+
 ---@param name string
 ---@return gradients.Rule|false
 function watcher.rule(name)
   if rules[name] == nil then
     local row = OPERATIONS[name]
-    local rule = row and row.derivative
+    local rule = row and row.derivative or IN_LINALG[name] and "gpu.gradients.matrices"
     if type(rule) == "string" then rule = require(rule)[name] end
-    if rule and row.elementwise and not rule.is_flat then rule.is_elementwise = true end
+    if rule and row and row.elementwise and not rule.is_flat then rule.is_elementwise = true end
     rules[name] = rule or false
   end
   return rules[name]
@@ -76,6 +78,13 @@ end
 ---@param ... any
 ---@return boolean
 function watcher.is_tracked(...) return find_wanted(list_arrays({}, ...)) ~= nil end
+
+---@param arrays gpu.Array[]
+local function check_reads(arrays)
+  for k = 1, tapes.has_spoiled() and #arrays or 0 do
+    tapes.check_read(core.region(arrays[k]))
+  end
+end
 
 ---@param f function
 ---@return any ...
@@ -111,9 +120,7 @@ function watcher.apply(name, rule, f, ...)
   local arrays = list_arrays({}, ...)
   local wanted = find_wanted(arrays)
   if not wanted then return f(...) end
-  for _, array in ipairs(tapes.has_spoiled() and arrays or {}) do
-    tapes.check_read(core.region(array))
-  end
+  check_reads(arrays)
   return run_by_rule(name, rule, f, wanted, arguments, arrays)
 end
 
@@ -320,9 +327,7 @@ function watcher.call(name, f, composed_in, ...)
   end
   local arguments = table.pack(...)
   local arrays, options = list_arrays({}, ...), arguments[arguments.n]
-  for k = 1, tapes.has_spoiled() and not composed_in and #arrays or 0 do
-    tapes.check_read(core.region(arrays[k]))
-  end
+  if not composed_in then check_reads(arrays) end
   local wanted, count = find_wanted(arrays)
   local out = type(options) == "table" and rawget(options, "out") or nil
   local byproduct = find_byproduct(arrays, target_of(name, (...), options))
@@ -352,6 +357,7 @@ function watcher.call(name, f, composed_in, ...)
   elseif rule.is_flat then
     return true, unwatched(f, ...)
   end
+  if composed_in then check_reads(arrays) end -- its parts will not be seen
   if out or rule.writes then note_writes(out or (...)) end
   return true, run_by_rule(name, rule, f, wanted, arguments, arrays)
 end

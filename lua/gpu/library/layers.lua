@@ -19,9 +19,10 @@ function layers.log_softmax(x, options)
   return common.deliver("log_softmax", common.as(shifted - logarithm, common.float_dtype(x)), options.out)
 end
 
-function layers.cross_entropy(logits, labels, options)
+-- Gives the losses, or their total with its axes kept; and then what the backward pass needs.
+---@return gpu.Array losses, gpu.Array labels, gpu.Array shift, gpu.Array logarithm
+function layers.losses(logits, labels, options)
   local name = "cross_entropy"
-  options = operands.options(options, "reduction, keep, out")
   local reduction, shape =
     common.choice(name, options, "reduction", "mean", "sum", "none"), operands.array(name, logits).shape
   if type(labels) == "table" or type(labels) == "number" then
@@ -41,9 +42,15 @@ function layers.cross_entropy(logits, labels, options)
   local _, shift, logarithm = shifted_exponentials(common.floats(logits), { logits.ndim })
   local chosen = logits:take_along(labels:unsqueeze(-1), -1, nil, name)
   local losses = (logarithm - (common.floats(chosen) - shift)):squeeze(-1)
-  if reduction == "none" then return common.deliver(name, losses, options.out) end
-  local total = gpu[reduction](losses, nil, { keep = true })
-  return common.reduced(name, total, common.axes(name, losses, nil), false, options)
+  return reduction == "none" and losses or gpu[reduction](losses, nil, { keep = true }), labels, shift, logarithm
+end
+
+function layers.cross_entropy(logits, labels, options)
+  local name = "cross_entropy"
+  options = operands.options(options, "reduction, keep, out")
+  local losses = layers.losses(logits, labels, options)
+  if options.reduction == "none" then return common.deliver(name, losses, options.out) end
+  return common.reduced(name, losses, common.axes(name, losses, nil), false, options)
 end
 
 -- An integer for each of `count` axes, from one for all or a list.
@@ -66,7 +73,7 @@ local function spatial(name, x, size)
   if count == 0 then
     operands.fail(name, "the size comes before the options, as a number or a list with one for each axis")
   end
-  if operands.array(name, x).ndim <= count then
+  if x.ndim <= count then
     local advice = "channels come last, so for one channel write a:unsqueeze(-1); a list has a size for each axis"
     operands.fail(name, "%s lacks %d spatial axes and channels: %s", operands.show_shape(x.shape), count, advice)
   end
@@ -74,11 +81,14 @@ local function spatial(name, x, size)
 end
 
 -- The window along each axis that has one, and the shape of the result.
----@return table<integer, gpu.Window>, integer[]
-local function windows_of(name, x, size, options)
+---@param name string
+---@param x { shape: integer[], ndim: integer }
+---@return table<integer, gpu.Window> windows, integer[] shape, number area, boolean are_apart
+function layers.windows_of(name, x, size, options)
   local sizes, leading = spatial(name, x, size)
   local strides = for_each_axis(name, options.stride or sizes, #sizes, "the stride", 1)
-  local paddings, windows, shape = for_each_axis(name, options.padding or 0, #sizes, "the padding", 0), {}, x.shape
+  local paddings = for_each_axis(name, options.padding or 0, #sizes, "the padding", 0)
+  local windows, shape, area, are_apart = {}, { table.unpack(x.shape) }, 1.0, true
   for k, side in ipairs(sizes) do
     local extent, padding = shape[leading + k], paddings[k]
     if padding > side // 2 or side > extent + 2 * padding then
@@ -87,19 +97,16 @@ local function windows_of(name, x, size, options)
     end
     windows[leading + k] = { size = side, stride = strides[k], padding = padding }
     shape[leading + k] = (extent + 2 * padding - side) // strides[k] + 1
+    area, are_apart = area * side, are_apart and padding == 0 and strides[k] >= side
   end
-  return windows, shape
+  return windows, shape, area, are_apart
 end
 
 -- Windows that lie apart, as in global pooling, are a reduction of a view, which joins the work round it.
 ---@param reduction "max"|"mean"
 local function pooled(name, reduction, x, size, options, pad, dtype)
   options = operands.options(options, "stride, padding, out")
-  local windows, shape = windows_of(name, x, size, options)
-  local area, are_apart, axes = 1.0, true, {}
-  for _, window in pairs(windows) do
-    area, are_apart = area * window.size, are_apart and window.padding == 0 and window.stride >= window.size
-  end
+  local windows, shape, area, are_apart = layers.windows_of(name, x, size, options)
   if not are_apart then
     if area > LARGEST_WINDOW then
       operands.fail(name, "a window that is padded or overlaps holds at most 2^30 elements")
@@ -108,6 +115,7 @@ local function pooled(name, reduction, x, size, options, pad, dtype)
     require("gpu.library.resampling").pool(result, x, windows, pad, reduction == "mean" and math.floor(area) or nil)
     return operands.deliver(result, options.out)
   end
+  local axes = {}
   for axis in ipairs(shape) do
     if windows[axis] then
       x = x:windows(axis, windows[axis].size, windows[axis].stride)
@@ -130,7 +138,7 @@ end
 function layers.resize(x, size, options)
   options = operands.options(options, "mode, out")
   local is_linear = common.choice("resize", options, "mode", "linear", "nearest") == "linear"
-  local sizes, leading = spatial("resize", x, size)
+  local sizes, leading = spatial("resize", operands.array("resize", x), size)
   local shape = x.shape
   for k, to in ipairs(sizes) do
     if shape[leading + k] == 0 then

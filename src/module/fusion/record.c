@@ -238,6 +238,11 @@ static __attribute__((noinline)) int record_operation(lua_State *L, Record *reco
     record->has_credit = step_collector(L, -CREDIT_KB);
   Given given;
   Lesson lesson = find_lesson(L, record, operation, lua_upvalueindex(FUNCTION), &given);
+  if (lesson.treatment == TREAT_AT_ONCE && given.count == MOST_OPERANDS && !strcmp(operation->name, "cat")) {
+    lua_pushvalue(L, lua_upvalueindex(FUNCTION));
+    lua_insert(L, 1);
+    return library_call_recorded(L, "gpu.fusion.treatments", "cat_in_parts", lua_gettop(L), 1), 1;
+  }
   if (lesson.treatment == TREAT_AT_ONCE) return run_at_once(L);
   if (lesson.treatment != TREAT_AS_NUMBER) return add_call(L, record, operation, &given, &lesson);
   lua_settop(L, 1);
