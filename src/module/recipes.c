@@ -22,8 +22,8 @@ enum {
   CALL_COUNT
 }; // upvalues; `calls` has true, false or a recipe for the hash of each key
 enum { MOST_CALLS = 256, KEY_WORDS = 96, MOST_GIVEN = 8, MOST_MADE = 12 };
-enum { MOST_STEPS = 8, MOST_USES = 8, MOST_NUMBERS = 32 };
-enum { WIDEST_ALIGNMENT = 16 }; // that a GPU's plan may depend on
+enum { MOST_STEPS = 20, MOST_USES = 8, MOST_NUMBERS = 32 }; // a sort of 64-bit keys has 18 steps
+enum { WIDEST_ALIGNMENT = 16 };                             // that a GPU's plan may depend on
 enum { MOST_BYTES = 64 << 20 }; // that a recipe makes, all at once; beside more, planning takes no time
 
 typedef struct Key {

@@ -345,6 +345,12 @@ support.each_device("operations along an axis", function()
 
   it("sort lines of many tiles", function()
     check_order(plain.array({ 18 * 4096 + 5 }, "bf16", function() return math.random(-999, 999) end), 1, false)
+    if support.standin then return end -- which has few multiprocessors, so that those were many
+    local x = gpu.randint(-1 << 20, 1 << 20, 3000001, "i32")
+    local values, places = x:sort()
+    local function steps(y) return y:slice(1, 2) - y:slice(1, 1, -2) end
+    assert.is_true(gpu.where(steps(values):eq(0), steps(places), steps(values)):gt(0):all())
+    assert.is_true(x:take(places):eq(values):all())
   end)
 
   it("select the top k", function()

@@ -135,20 +135,26 @@ end
 
 local function sum_rows(group) return group:reduce(1, add, 0, { keep = false }) end
 
--- For each digit, how far its run moves: from its place in the sorted tile to that in the line.
-local function distances_from(counts, levels)
-  local row, rows, below = gpu.bid(1) - 1, gpu.num_blocks(1), 0
-  local own, earlier = counts:load(row + 1, DIGITS), gpu.zeros(FAN * DIGITS, counts.dtype)
+local function sums_before(tile, axis) return tile:scan(axis, add, 0) - tile end
+
+-- For each digit, its count in the whole line, and that in the tiles before this row.
+---@return Tile all, Tile earlier
+local function sum_counts(counts, levels, row, rows)
+  local below, earlier = 0, gpu.zeros(FAN * DIGITS, counts.dtype)
   for _ = 2, levels do
     local before = counts:slice(1, 1, (below * FAN + row) * DIGITS)
     earlier = earlier + before:load(below + (row >> FAN_BITS) + 1, FAN * DIGITS, { pad = 0 })
     row, rows, below = climb(row, rows, below)
   end
   local top = counts:load(below + 1, FAN * DIGITS):reshape { FAN, DIGITS }
-  earlier = earlier:reshape(top.shape)
-    + gpu.where(gpu.arange(FAN, "i32"):unsqueeze(2):le(gpu.astype(row, "i32")), top, 0)
-  local others = sum_rows(top) - own
-  return others:scan(1, add, 0) - others + sum_rows(earlier)
+  local is_earlier = gpu.arange(FAN, "i32"):unsqueeze(2):le(gpu.astype(row, "i32"))
+  return sum_rows(top), sum_rows(earlier:reshape(top.shape) + gpu.where(is_earlier, top, 0))
+end
+
+-- For each digit, how far the block's run of it moves: from its place in the sorted tile to that in the line.
+local function own_distances(counts, levels)
+  local all, earlier = sum_counts(counts, levels, gpu.bid(1) - 1, gpu.num_blocks(1))
+  return sums_before(all - counts:load(gpu.bid(1), DIGITS), 1) + earlier
 end
 
 -- Finds the bytes that can decide the order, as a set of bits, and meanwhile counts the lowest. A byte that follows
@@ -203,14 +209,24 @@ local count_digits = gpu.kernel(function(counts, levels, x, deciding, descending
   count_tile(own_line(counts)[byte + 1], levels, digits)
 end, { name = "count_digits" })
 
+-- The distances for a group of tiles at once. Where blocks are many, that saves more than the launch costs.
+local place_runs = gpu.kernel(function(distances, counts, levels, tiles, deciding, dtype, pass)
+  local byte, group = task_of(deciding, pass, dtype), gpu.bid(1)
+  if byte < 0 then return end
+  counts = own_line(counts)[byte + 1]
+  local own = counts:load(group, FAN * DIGITS):reshape { FAN, DIGITS }
+  local all, earlier = sum_counts(counts, levels, (group - 1) * FAN, tiles)
+  own_line(distances):store({ group, 1 }, sums_before(all, 1) + earlier + sums_before(own, 1) - sums_before(own, 2))
+end, { name = "place_runs" })
+
 -- Without indices, `from` is the user's array.
-local move_runs = gpu.kernel(function(to, from, counts, levels, deciding, holding, descending, pass)
+local move_runs = gpu.kernel(function(to, from, counts, levels, placed, deciding, holding, descending, pass)
   local byte, earlier = task_of(deciding, pass, from.values.dtype)
   if byte < 0 then return end
   local step, place, line, shift = gpu.bid(1), gpu.arange(TILE, "i32"), line_after(from.values, earlier), 8 * byte
   local values, inside = line:load(step, TILE, { pad = 0 }), line:inside(step, TILE)
   counts = own_line(counts)[byte + 1]
-  local distances = distances_from(counts, levels)
+  local distances = placed and own_line(placed)[step]:load(1, DIGITS) or own_distances(counts, levels)
   -- A tile with one digit, as the exponents of floats often have, is one run already.
   local digit = not to.indices and digits_of(line[(step - 1) * TILE + 1], true, descending, shift):astype "i32" + 1
   if digit and counts[(step - 1) * DIGITS + digit:astype "i64"] == TILE then
@@ -255,9 +271,12 @@ local function sort_across_tiles(to, from, descending, longest)
   local x = from.values
   local outer, length, inner = table.unpack(x.shape)
   local tiles, passes = gpu.cdiv(length, TILE), core.element_bytes[x.dtype]
-  local grid, rows, levels = { tiles, outer, inner, warps = TILE // (LANES * HELD) }, measure_counts(tiles)
+  local are_many = tiles * outer * inner > 4 * operands.devices[x.device].multiprocessors
+  local grid = { tiles, outer, inner, warps = TILE // (LANES * (are_many and HELD or HELD // 2)) }
+  local placement, rows, levels = { dtype = index_dtype(longest), device = x.device }, measure_counts(tiles)
+  local placed <close> = are_many and gpu.empty({ outer, inner, tiles, DIGITS }, placement) or nil
   local size = outer * inner * passes * rows * DIGITS
-  local zeros <close> = gpu.zeros(size + outer * inner, { dtype = index_dtype(longest), device = x.device })
+  local zeros <close> = gpu.zeros(size + outer * inner, placement)
   local counts = zeros:slice(1, 1, size):reshape { outer, inner, passes, rows * DIGITS }
   local deciding = passes > 2 and zeros:slice(1, size + 1):reshape { outer, inner } or nil
   local room = gpu.cdiv(length, groups.VECTOR) * groups.VECTOR -- so that lines start on whole vectors
@@ -270,7 +289,10 @@ local function sort_across_tiles(to, from, descending, longest)
     if deciding and pass == passes then from = spares end
     local holding = holding_of(from.values, from.values.ndim, TILE, grid.warps)
     count_digits:launch(grid, counts, levels, from.values, deciding, descending, pass)
-    move_runs:launch(grid, target, from, counts, levels, deciding, holding, descending, pass)
+    if placed then
+      place_runs:launch({ groups_of(tiles), outer, inner }, placed, counts, levels, tiles, deciding, x.dtype, pass)
+    end
+    move_runs:launch(grid, target, from, counts, levels, placed, deciding, holding, descending, pass)
     from = target
   end
   release(wholes)
@@ -353,20 +375,20 @@ function sorting.topk(x, k, axis, options)
   return run("topk", x, axis, operands.integer("topk", k, "k"), true, options.out)
 end
 
+local sort_values = core.with_recipes(function(x)
+  local values = gpu.empty(x.shape, { dtype = x.dtype, device = x.device })
+  local to, from = { values = lines.fold(values, x.ndim, x.ndim) }, { values = lines.fold(x, x.ndim, x.ndim) }
+  sort_across_tiles(to, from, false, x.shape[x.ndim])
+  return values
+end)
+
 -- The values alone, in order along the last axis, which on a GPU is less to move.
 ---@param x gpu.Array
 ---@return gpu.Array
 function sorting.values(x)
   local length = x.shape[x.ndim]
   if x.device == "cpu" or length <= TILE or x.size == 0 or marks.of(x) then return (x:sort()) end
-  local values = gpu.empty(x.shape, { dtype = x.dtype, device = x.device })
-  sort_across_tiles(
-    { values = lines.fold(values, x.ndim, x.ndim) },
-    { values = lines.fold(x, x.ndim, x.ndim) },
-    false,
-    length
-  )
-  return values
+  return sort_values(x)
 end
 
 return sorting

@@ -88,16 +88,22 @@ end
 
 local SURVEYED, FLAGGED = 4096, 1024 -- the elements of a tile
 local FEWEST_TABLED, MOST_FLAGS, FLAGS_EACH = 1 << 16, 1 << 26, 8 -- beyond these, sorting is as fast
-local SAMPLE = 1 << 16
+local SAMPLE, GLANCE = 1 << 16, 32
+
+local function has_fraction(tile) return (tile:trunc():ne(tile) | tile:eq(0) & tile:signbit()):any() end
 
 -- Raises `bounds` to the greatest element and the complement of the least. One that no i64 stands for, bit for bit,
 -- counts as both of the limits.
 local survey = gpu.kernel(function(bounds, x)
-  local tile, is_odd = x:load(gpu.bid(1), SURVEYED, { pad = x[1] }), false
-  if operands.is_float(x.dtype) then
-    tile = tile:astype(x.dtype == "f64" and "f64" or "f32")
-    is_odd = (tile:trunc():ne(tile) | tile:eq(0) & tile:signbit()):any()
+  local is_float = operands.is_float(x.dtype)
+  local function load(i, side)
+    local tile = x:load(i, side, { pad = x[1] })
+    return is_float and x.dtype ~= "f64" and tile:astype "f32" or tile
   end
+  -- Measurements show at once what they are, and the first block is then enough.
+  if is_float and gpu.bid(1) > 1 and has_fraction(load(1, GLANCE)) then return end
+  local tile = load(gpu.bid(1), SURVEYED)
+  local is_odd = is_float and has_fraction(tile)
   local ends = gpu.stack { tile:max(), tile:min() }
   local whole = ends:astype "i64"
   is_odd = whole:ne(ends):any() | is_odd

@@ -110,16 +110,13 @@ local function exclusive_or(a, b) return a ~ b end
 -- Each element's partner is the one whose position along axis 2 differs in `bit`. Finding it by a reduction lets a GPU
 -- do it within a thread, or with one shuffle, wherever the two lie that close.
 ---@param keys Tile
+---@param position Tile
 ---@param bit integer
 ---@return Tile
-local function partners_of(keys, bit)
+local function compare_and_exchange(keys, position, bit)
   local before, length, after = table.unpack(keys.shape)
   local couples = op.reshape(keys, { before, length >> bit + 1, 2, 1 << bit, after })
-  return op.reshape(op.reduce(couples, 3, exclusive_or, 0) ~ couples, keys.shape)
-end
-
-local function compare_and_exchange(keys, position, bit)
-  local partners = partners_of(keys, bit)
+  local partners = op.reshape(op.reduce(couples, 3, exclusive_or, 0) ~ couples, keys.shape)
   return op.where(op.eq(position & 1 << bit, 0), op.minimum(keys, partners), op.maximum(keys, partners))
 end
 
@@ -130,38 +127,9 @@ local function log2(power) return math.floor(math.log(power, 2) + 0.5) end
 ---@field threads integer
 ---@field vector integer
 
--- The keys, with those of a thread complemented if its flag is odd. It multiplies, since a GPU does that in another
--- unit than the one that compares, which the network keeps busy.
----@param keys Tile
----@param flags Tile of the shape {threads, 1}
----@return Tile
-local function complemented(keys, flags)
-  local minus = op.astype(-(flags & 1), keys.dtype)
-  return op.reshape(op.reshape(keys, { #flags, -1 }) * (2 * minus + 1) + minus, keys.shape)
-end
-
--- The levels of the network that reach across threads, each of which holds 2^own neighbours. For an exchange, the upper
--- thread of a couple complements its keys. Then both want the lesser of their own and the complement of the other's.
-local function merge_threads(keys, position, own, threads)
-  local thread, levels = op.reshape(op.arange(0, threads - 1, 1, "i32"), { threads, 1 }), log2(threads)
-  for level = 1, levels do
-    local turned = (thread ~ thread << 1) >> (level & 31)
-    for bit in op.unroll(levels - 1, 0, -1) do
-      if bit < level then
-        local flags = thread >> bit ~ (bit + 1 < level and thread >> bit + 1 or turned)
-        keys = op.minimum(complemented(keys, flags), partners_of(complemented(keys, ~flags), own + bit))
-      end
-    end
-    keys = complemented(keys, thread)
-    for bit in op.unroll(own - 1, 0, -1) do
-      keys = compare_and_exchange(keys, position, bit)
-    end
-  end
-  return keys
-end
-
 -- A bitonic network on unsigned keys, along axis 2 of 3, whose side is a power of two. Runs that must fall are held
--- complemented, so that every exchange is in rising order. The levels within a thread are unrolled.
+-- complemented, so that every exchange is in rising order. The levels within a thread are unrolled, and in the others
+-- all of a thread's keys turn alike.
 ---@param keys Tile
 ---@param holding gpu.Holding? if order.by_thread has dealt the keys
 ---@return Tile
@@ -172,7 +140,7 @@ function order.network(keys, holding)
   local function merge(level, turned, most_bits)
     keys = keys ~ op.astype(-(turned & 1), keys.dtype)
     for bit in op.unroll(most_bits - 1, 0, -1) do
-      if bit < level then keys = compare_and_exchange(keys, position, bit) end
+      if bit < own or bit < level then keys = compare_and_exchange(keys, position, bit) end
     end
   end
   -- Bit `level` of the turns is set where a run's direction differs from that at the level before.
@@ -180,8 +148,8 @@ function order.network(keys, holding)
   for level in op.unroll(1, own) do
     merge(level, turns >> level, level)
   end
-  if own > 0 then return merge_threads(keys, position, own, length >> own) end
-  for level = 1, levels do
+  if own > 0 then turns = (position >> own ~ (position >> own) << 1) << own end
+  for level = own + 1, levels do
     merge(level, turns >> (level & 31), levels)
   end
   return keys
