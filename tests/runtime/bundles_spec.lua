@@ -115,6 +115,25 @@ describe("a bundle", function()
     assert.not_matches("true", output)
   end)
 
+  it("runs a binary only for the very source that it was built from", function()
+    local source = "gpu.kernel(function(other) other[gpu.bid(1)] = 7 end):launch(4, gpu.zeros(4))"
+    assert.matches("variables have other names", refusal(HIDDEN .. "GPUTILE_BUNDLE=app.kernels $G $S", source))
+  end)
+
+  it("is refused a kernel that needs more shared memory than the GPU has", function()
+    local source = [[
+      local a = gpu.zeros({ 128, 128 }, "f16")
+      gpu.kernel(function(x, y, c)
+        local sums = gpu.zeros { 128, 128 }
+        for k = 1, x.shape[2] // 64 do
+          sums = gpu.mma(x:load({ 1, k }, { 128, 64 }), y:load({ k, 1 }, { 64, 128 }), sums)
+        end
+        c:store({ 1, 1 }, sums)
+      end):launch({ 1, stages = 4 }, a, a, gpu.empty { 128, 128 })]]
+    local line = "$G --bundle large.kernels --arch sm_80 $S && GPUTILE_BUNDLE=large.kernels $G --arch sm_89 $S"
+    assert.matches("needs 128 KB of shared memory, and cuda:0 has 99", refusal(line, source))
+  end)
+
   it("leaves to NVRTC what it lacks, and what it has only in a much slower form", function()
     local source = "print(sum(256), sum(1001), sum(256, { tile = 64 }))"
     local output, calls = run("GPUTILE_BUNDLE=app.kernels $G $S", source)
@@ -178,6 +197,13 @@ describe("a bundle", function()
     assert.is_true(bytes == reader:read "a")
     assert.equal("6.0\t8.0\n", (served("print(sum(3), sum(4, { tile = 64 }))", nil, "more")))
     assert.not_matches("part", shell.output("ls " .. path()))
+  end)
+
+  it("keeps what another process added meanwhile", function()
+    local source = [[
+      mark:launch(1, gpu.zeros(1))
+      assert(os.execute "$G -e 'gpu.kernel(function(a) a[1] = 2 end):launch(1, gpu.zeros(1))'")]]
+    assert.matches("has 2 kernels.*has 4 kernels, 2 of them new", (run("$G --bundle both --arch sm_80 $S", source)))
   end)
 
   it("is not recorded in vain", function()

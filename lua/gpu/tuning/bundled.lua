@@ -44,7 +44,11 @@ local function recorded_choice(call, topic, case, exactly)
   for _, note in ipairs(core.bundled_notes(call.device, topic)) do
     local place, text = note:match "^(%d+) (.*)"
     local own, sizes = split(text or "")
-    if text == portable(case) then exact = place end
+    if text == portable(case) then
+      -- Closures of one function may have chosen differently. A search finds the config whose kernels are bundled.
+      if exact and not exactly then return nil end
+      exact = place
+    end
     if text and own == pattern then
       alike[#alike + 1] = table.concat(sizes, " ")
       places[alike[#alike]] = place

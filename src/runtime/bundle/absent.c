@@ -101,14 +101,15 @@ bool choose_gpu(Runtime *runtime, const char *name, Error *error) {
   size_t length = strcspn(name, ":");
   if (length < sizeof gpu->arch) memcpy(gpu->arch, name, length);
   Target target;
-  for (int i = 0; i < runtime->backend_count && !gpu->backend; i++)
-    if (runtime->backends[i]->ops->parse_target(gpu->arch, &target)) gpu->backend = runtime->backends[i];
-  if (!gpu->backend) {
+  int which = 0;
+  while (which < runtime->backend_count && !runtime->backends[which]->ops->parse_target(gpu->arch, &target)) which++;
+  if (which == runtime->backend_count) {
     error_set(error, "'%.*s' is not an architecture: write ", length < 100 ? (int)length : 100, name);
     for (int i = 0; i < runtime->backend_count; i++)
       error_append(error, "%s%s", i ? "; or " : "", runtime->backends[i]->ops->architectures);
     return false;
   }
+  gpu->backend = runtime->backends[which];
   gpu->backend->lacks_compiler = !runtime->recorder;
   if (!name[length]) return true;
   char *end;

@@ -49,6 +49,6 @@ static inline bool keys_equal(CacheKey a, CacheKey b) { return a.high == b.high 
 bool bundle_add_bytes(Bundle *bundle, const void *bytes, size_t length, const char *name, Error *error);
 bool bundle_add_file(Bundle *bundle, const char *path, Error *error);
 // These two run inside arena_run.
-void bundle_write(const Bundle *bundle, Text *bytes);
+void bundle_write(const Bundle *bundle, Text *to);
 // Adds such as " sm_80:108,sm_90a:132".
 void bundle_list_gpus(const Bundle *bundle, Text *text);

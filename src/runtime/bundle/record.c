@@ -139,8 +139,10 @@ bool recorder_open(Runtime *runtime, const char *path, Error *error) {
   Recorder *recorder = runtime->recorder = calloc(1, sizeof *recorder);
   if (!recorder) return error_no_memory(error);
   recorder->process = getpid();
-  if (((recorder->path = absolute(path)) || error_no_memory(error)) && check_folder(recorder, error) &&
-      read_earlier(&recorder->bundle, path, error))
+  recorder->path = absolute(path);
+  if (!recorder->path)
+    error_no_memory(error);
+  else if (check_folder(recorder, error) && read_earlier(&recorder->bundle, path, error))
     return true;
   recorder_close(runtime, false, error);
   return false;
@@ -191,7 +193,7 @@ bool recorder_add(Device *device, const Program *program, const Facts *facts, Er
   Recorder *recorder = device->runtime->recorder;
   const Backend *chosen = device->runtime->chosen_gpu.backend;
   if (chosen && chosen != device->backend) return true;
-  Bundle gpu = {.gpus = {&(BundledGpu){device->arch, device->multiprocessors}, 1}};
+  Bundle gpu = {.gpus = {&(BundledGpu){device->arch, device->multiprocessors}, 1, 1}};
   if (!merge(&recorder->bundle, &gpu, error)) return false;
   recorder->has_launched = true;
   if (program->source) return add_pending(device, program, facts, false, error);
@@ -216,7 +218,7 @@ void recorder_build(Runtime *runtime) {
     kernel->entry = built->entry;
     kernel->binary = (Field){built->binary, built->binary_bytes};
     kernel->portable = (Field){built->portable, built->portable ? strlen(built->portable) : 0};
-    bool kept = !all[i]->failed && merge(&recorder->bundle, &(Bundle){.kernels = {kernel, 1}}, &all[i]->error);
+    bool kept = !all[i]->failed && merge(&recorder->bundle, &(Bundle){.kernels = {kernel, 1, 1}}, &all[i]->error);
     if (!kept && !recorder->pending[i].is_optional && !*recorder->failure.message)
       error_set(&recorder->failure, "cannot bundle the kernel %.100s: %.1900s", kernel->name, all[i]->error.message);
   }
@@ -225,7 +227,7 @@ void recorder_build(Runtime *runtime) {
 }
 
 bool recorder_note(Runtime *runtime, CacheKey key, const char *text, Error *error) {
-  return merge(&runtime->recorder->bundle, &(Bundle){.notes = {&(BundledNote){key, text}, 1}}, error);
+  return merge(&runtime->recorder->bundle, &(Bundle){.notes = {&(BundledNote){key, text}, 1, 1}}, error);
 }
 
 const Bundle *recorder_contents(const Runtime *runtime) { return &runtime->recorder->bundle; }
