@@ -45,7 +45,7 @@ return function(q, k, v, out, shape, keys, options, fusion, logsumexp)
   local unsplit = not parts and fusion or nil
   if extras then
     extras.launch(plan, walk, q, k, v, out, parts, late, early, options, unsplit, not parts and logsumexp or nil)
-  elseif TM == 1 then
+  elseif TM == 1 and q.device ~= "cpu" then
     one_query:launch(grid, q, k, v, out, length, parts, scale, TN, unsplit)
   else
     by_tiles:launch(

@@ -32,7 +32,7 @@ local WIDEST_USUAL, MOST_KEPT = 256, 256
 ---@field ragged boolean whether each entry of the batch has a length of its own
 
 ---@class gpu.AttentionTile
----@field rows integer 1 stands for the kernel for one query
+---@field rows integer on a GPU, 1 stands for the kernel for one query
 ---@field keys integer
 ---@field stages integer?
 ---@field warps integer?
@@ -133,8 +133,9 @@ local function cpu_tile(sizes)
   if math.max(sizes.width, sizes.value_width) > 512 then return { rows = 16, keys = 16 } end
   local rows = sizes.queries * sizes.sharing
   -- With few rows, each step's start counts.
-  local keys = (sizes.keys <= 128 or sizes.demands and sizes.demands.mask) and 128 or 256
-  if rows <= 12 then return { rows = rows <= 2 and 2 or rows <= 4 and 4 or 12, keys = keys } end
+  local is_short = sizes.keys <= 128 or sizes.demands and sizes.demands.mask
+  local keys = is_short and 128 or rows == 1 and sizes.keys > 1024 and not sizes.demands and 512 or 256
+  if rows <= 12 then return { rows = rows <= 2 and rows or rows <= 4 and 4 or 12, keys = keys } end
   if rows <= 24 or sizes.queries <= 48 or sizes.demands then
     return { rows = rows <= 24 and 24 or sizes.queries <= 48 and 48 or 96, keys = 128 }
   end

@@ -135,7 +135,7 @@ static void multiply(const MmaPlan *x, const Thread *thread, Targets to, Matrix 
   if (x->loops->by_dots && thin <= MOST_DOTS && 3 * p.k >= GREATER(thin, 6) * lanes &&
       (b.down == x->bytes || few_columns)) {
     p.b = b.down == x->bytes ? (Rows){b.first, b.across} : pack(x, thread, x->panel, transposed(b), p.k);
-    p.lead = thread->streams;
+    p.lead = thread->streams && thin > 1; // one row never pauses
     x->loops->by_dots(&p);
   } else {
     by_panels(x, thread, &to, &p, b);
