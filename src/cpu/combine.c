@@ -1,4 +1,4 @@
-// REDUCE and SCAN. The common ones along the last axes have loops of their own.
+// REDUCE and SCAN. The common ones along the last axes have loops of their own, and so do reductions of columns.
 //
 // For the rest, the axes to combine are moved to the front of a working copy, which makes it `length` slices of `width`
 // elements. A reduction then folds the later half of the slices onto the earlier half until one is left, and a scan
@@ -8,6 +8,7 @@
 #include "cpu/loans.h"
 
 enum { MOST_LANES = 8 * STRIP, SHORTEST_SCAN = 8 };
+enum { LONGEST_COLUMN = 256 }; // that is summed in order, and not by halves
 
 typedef struct Track {
   int bytes;
@@ -18,7 +19,8 @@ typedef struct Combine {
   int length, width, lanes, count;
   bool scans, reverse;
   RowLoop *rows;
-  Source source; // of `rows`
+  ColumnLoop *columns;
+  Source source; // of either. For `columns`, it is planes of rows
   DType from, to;
   size_t mask;       // if not 0, bools of which the first so many are true; only those of each row count
   ElementLoop *loop; // stands in for the region, if that is one operation
@@ -53,6 +55,31 @@ static bool run_rows(const Step *step, Thread *thread) {
   }
   if (source->loan && (length % STRIP || !length)) settle(source->loan, thread);
   c->rows(out, source_rows(source, thread, c->length), c->width, length);
+  return true;
+}
+
+// Padding that is the identity is left out.
+static bool run_columns(const Step *step, Thread *thread) {
+  const Combine *c = step->plan;
+  const Source *source = &c->source;
+  const char *identity = thread->frame + step->in[0];
+  const int *all = source->shape.sides, bytes = dtype_bytes(c->to);
+  I64 sides[3] = {all[0], all[1], all[2]}, strides[3];
+  const Lent *lent = source->loan ? &AT(Lent, source->loan->slot) : NULL;
+  for (int axis = 0; lent && lent->first && axis < 3; axis++)
+    if (source->axes[axis] >= 0) sides[axis] = lent->axes[source->axes[axis]].side;
+  char *first = lent ? source_part(source, thread, sides, strides) : NULL;
+  if (!first || sides[2] < STRIP || strides[2] != source->bytes || !(lent->whole || is_identity(c, lent, identity))) {
+    if (lent) settle(source->loan, thread);
+    first = source_box(source, thread, strides);
+    for (int axis = 0; axis < 3; axis++) sides[axis] = all[axis];
+  }
+  char *out = thread->frame + step->out;
+  for (int plane = 0; plane < all[0]; plane++, out += all[2] * bytes) {
+    int columns = plane < sides[0] ? (int)sides[2] : 0;
+    if (columns) c->columns(out, (Rows){first + plane * strides[0], strides[1]}, (int)sides[1], columns);
+    if (columns < all[2]) thread->loops->fill(out + columns * bytes, identity, bytes, all[2] - columns);
+  }
   return true;
 }
 
@@ -112,18 +139,31 @@ static bool run_doubling_scan(const Step *step, Thread *thread) {
   return true;
 }
 
-static RowLoop *find_rows(const StepPlanner *p, const Node *node, DType from, bool squares) {
+static RowEntry find_entry(const StepPlanner *p, const Node *node, DType from, bool squares) {
   Op combiner = ir_combiner(node);
   DType to = node->operands[0]->type.dtype;
   if (combiner == OP_ADD) from = without_sign(from), to = without_sign(to);
-  for (const RowEntry *entry = p->program->loops->rows; entry->loop; entry++)
-    if (entry->op == node->op && entry->combiner == combiner && entry->from == from && entry->to == to &&
-        entry->squares == squares)
-      return entry->loop;
-  return NULL;
+  const RowEntry *entry = p->program->loops->rows;
+  while (entry->loop && (entry->op != node->op || entry->combiner != combiner || entry->from != from ||
+                         entry->to != to || entry->squares != squares))
+    entry++;
+  return *entry;
 }
 
-// ---- What a reduction of rows does on its way
+// Whether it reduces the columns of long rows, of which there may be several planes. Gives those three axes, or -1.
+static bool reduces_columns(const Node *node, int *axes) {
+  const Shape *shape = &node->operands[0]->type.shape;
+  int place = 3;
+  axes[0] = -1;
+  for (int axis = shape->rank; node->op == OP_REDUCE && !node->at.reverse && axis-- > 0;) {
+    if (shape->sides[axis] == 1) continue;
+    if (!place || (node->at.axis_mask >> axis & 1) != (place == 2)) return false;
+    axes[--place] = axis;
+  }
+  return place < 2 && shape->sides[axes[2]] >= STRIP && shape->sides[axes[1]] <= LONGEST_COLUMN;
+}
+
+// ---- What a reduction does on its way
 
 static const Node *without_shaping(const Node *node) {
   while (node->op == OP_BROADCAST || node->op == OP_RESHAPE) node = source_of(node);
@@ -176,8 +216,9 @@ bool leave_to_reduction(StepPlanner *p, const Node *node) {
   const Node *user = sole_user(p, node), *operand = node->operands[masks];
   if (!user || !(squares || masks || node->op == OP_CONVERT)) return false;
   const Node *reduction = reduction_of(p, squares && user->op == OP_SELECT ? user : node);
+  if (node->op == OP_CONVERT && node == user->operands[0] && reduces_columns(user, (int[3]){0})) reduction = user;
   Location tile = lent_value_of(p, operand);
-  if (!reduction || !find_rows(p, reduction, tile.dtype, squares)) return false;
+  if (!reduction || !find_entry(p, reduction, tile.dtype, squares).loop) return false;
   Life *life = &p->lives[node->id];
   if (masks) keep_until(&p->values[node->operands[0]->id], life->last_use);
   life->masks_rows = masks, life->squares_rows = squares || p->lives[operand->id].squares_rows;
@@ -226,6 +267,25 @@ static void plan_rows(StepPlanner *p, const Node *node, Combine *c) {
   bind_value(p, node->results.items[0], dense_value(p, permute_value(&out, inverse)));
 }
 
+static bool plan_columns(StepPlanner *p, const Node *node, Combine *c) {
+  Location in = lent_value_of(p, node->operands[0]);
+  int axes[3];
+  if (!reduces_columns(node, axes) || !(c->columns = find_entry(p, node, in.dtype, false).columns)) return false;
+  if (!is_dense(&in)) in = dense_copy(p, &in);
+  Location planes = in;
+  planes.shape.rank = 3;
+  for (int i = 0; i < 3; i++) {
+    planes.shape.sides[i] = axes[i] < 0 ? 1 : in.shape.sides[axes[i]];
+    planes.strides[i] = axes[i] < 0 ? 0 : in.strides[axes[i]];
+  }
+  c->source = source_at(&planes);
+  c->from = in.dtype, c->to = node->operands[0]->type.dtype;
+  Location out = new_value(p, c->to, &node->results.items[0]->type.shape);
+  add_step(p, (Step){run_columns, out.offset, {value_of(p, node->operands[1]).offset}, c}, c->length * c->width);
+  bind_value(p, node->results.items[0], out);
+  return true;
+}
+
 void plan_combine(StepPlanner *p, const Node *node) {
   const Shape *shape = &node->operands[0]->type.shape;
   bool scan = node->op == OP_SCAN, trailing = true;
@@ -240,6 +300,7 @@ void plan_combine(StepPlanner *p, const Node *node) {
     inverse[axis] = (int8_t)(combined ? front++ : back++);
     order[inverse[axis]] = (int8_t)axis;
   }
+  if (plan_columns(p, node, c)) return;
   int size = c->length * c->width;
   Op combiner = ir_combiner(node);
   DType dtype = node->operands[0]->type.dtype;
@@ -250,7 +311,8 @@ void plan_combine(StepPlanner *p, const Node *node) {
                                                : c->length < STRIP / 2 && !is_power_of_two(c->length));
   if (!c->reverse && c->length > 1 && !short_rows && (trailing || (scan && c->width < STRIP)))
     c->rows =
-        find_rows(p, node, lent_value_of(p, node->operands[0]).dtype, p->lives[node->operands[0]->id].squares_rows);
+        find_entry(p, node, lent_value_of(p, node->operands[0]).dtype, p->lives[node->operands[0]->id].squares_rows)
+            .loop;
   if (c->rows) {
     plan_rows(p, node, c);
     return;

@@ -37,6 +37,8 @@ typedef void ElementLoop(const Strips *out, const Strips *first, const Strips *s
                          const Span *span);
 // Reduces each of `rows` rows to one element, or scans it. Rows shorter than a strip follow one another.
 typedef void RowLoop(char *out, Rows in, int rows, int columns);
+// Reduces each column. There is at least a strip of them, and it may write a strip past their end.
+typedef void ColumnLoop(char *out, Rows in, int rows, int columns);
 
 enum { PATCH_ROWS = 6, PATCH_STEPS = 16 }; // `by_rows` takes so many rows at a time
 
@@ -128,7 +130,8 @@ typedef struct RowEntry {
   Op op, combiner; // REDUCE or SCAN, and with what
   DType from, to;
   RowLoop *loop;
-  bool squares; // each element first
+  bool squares;        // each element first
+  ColumnLoop *columns; // may be NULL
 } RowEntry;
 
 // Over unsigned keys of one size.

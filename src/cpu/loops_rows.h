@@ -1,4 +1,4 @@
-// The loops that reduce and scan rows, as a part of loops_body.h.
+// The loops that reduce and scan rows, and reduce columns, as a part of loops_body.h.
 
 // A run of up to this many elements is combined strip by strip, and a longer one as two halves. So rounding errors grow
 // with the logarithm of the length, and the order is the same for every instruction set.
@@ -24,6 +24,7 @@ enum { RUN = 16 * STRIP };
   X(MIN, I32, I32, LESSER, INT32_MAX, IN_RUNS) \
   X(MAX, I32, I32, GREATER, INT32_MIN, IN_RUNS) \
   X(ADD, U64, U64, PLUS, 0, IN_RUNS) \
+  X(MAX, U64, U64, GREATER, 0, IN_RUNS) \
   X(MIN, U8, I32, LESSER, INT32_MAX, AS_BYTES) \
   X(MAX, U8, I32, GREATER, INT32_MIN, AS_BYTES) \
   X(MIN, I64, I64, LESSER, INT64_MAX, IN_RUNS) \
@@ -181,6 +182,29 @@ REDUCTIONS(X)
 X(ADD, SQUARED, F32, PLUS, 0, IN_RUNS)
 #undef X
 
+// So many rows are combined in registers. A ragged end is taken as a row's last STRIP elements, in a place of its own.
+enum { STACKED = 8 };
+
+#define X(combiner, From, T, COMBINE, ...) \
+  TARGET static void columns_##combiner##_##From(char *out, Rows in, int rows, int columns) { \
+    for (int first = 0; first < rows; first += STACKED) \
+      for (int column = 0, end = LESSER(first + STACKED, rows); column < columns; column += STRIP) { \
+        const char *from = in.first + LESSER(column, columns - STRIP) * sizeof(From); \
+        T lanes[STRIP], next[STRIP], *to = (T *)out + column; \
+        READ_STRIP(T, lanes, From, (const From *)(from + first * in.pitch)); \
+        for (int row = first + 1; row < end; row++) { \
+          READ_STRIP(T, next, From, (const From *)(from + row * in.pitch)); \
+          EACH_LANE(STRIP) lanes[j] = COMBINE(lanes[j], next[j]); \
+        } \
+        if (first) EACH_LANE(STRIP) lanes[j] = COMBINE(to[j], lanes[j]); \
+        READ_STRIP(T, to, T, lanes); \
+      } \
+    T *ragged = (T *)out + columns / STRIP * STRIP; \
+    memmove(ragged, ragged + STRIP - columns % STRIP, columns % STRIP * sizeof(T)); \
+  }
+REDUCTIONS(X)
+#undef X
+
 // X(dtype, that of the running sum, the integer of that one's size)
 #define RUNNING_SUMS(X) X(F32, F64, U64) X(F64, F64, U64) X(U32, U32, U32) X(U64, U64, U64)
 
@@ -213,7 +237,7 @@ RUNNING_SUMS(X)
 #undef X
 
 #define REDUCTION_ENTRY(combiner, From, T, ...) \
-  {OP_REDUCE, OP_##combiner, DTYPE_##From, DTYPE_##T, reduce_##combiner##_##From, false},
-#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, DTYPE_##T, scan_##T, false},
-static const RowEntry row_loops[] = {{OP_REDUCE, OP_ADD, DTYPE_F32, DTYPE_F32, reduce_ADD_SQUARED, true},
+  {OP_REDUCE, OP_##combiner, DTYPE_##From, DTYPE_##T, reduce_##combiner##_##From, false, columns_##combiner##_##From},
+#define SCAN_ENTRY(T, ...) {OP_SCAN, OP_ADD, DTYPE_##T, DTYPE_##T, scan_##T, false, NULL},
+static const RowEntry row_loops[] = {{OP_REDUCE, OP_ADD, DTYPE_F32, DTYPE_F32, reduce_ADD_SQUARED, true, NULL},
                                      REDUCTIONS(REDUCTION_ENTRY) RUNNING_SUMS(SCAN_ENTRY){0}};

@@ -1,5 +1,5 @@
 -- Reductions of large arrays on the CPU. They are read in the order of their memory, and axes that are not neighbours
--- there are reduced in turn, the longest first.
+-- there are reduced in turn, the longest first. An array is seen as {outer, length, inner}, or as sheets of that shape.
 local core = require "gpu.core"
 local gpu = require "gpu"
 local lines = require "gpu.arrays.lines"
@@ -8,7 +8,8 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local BLOCKS, LEAST_STEPS, MOST_STEPS = 64, 8, 64
-local MUCH_WORK, LONG_ROW = 1 << 22, 128
+local MUCH_WORK, LONG_ROW, WIDEST, LONGEST_COLUMN = 1 << 22, 128, 2048, 256
+local LARGEST_AREA, LEAST_PART = 1 << 16, 1 << 17 -- of a tile that stays in its array, and of a block's share of a line
 
 -- For argmin and argmax: the best of each row, which is NaN if any is, and where it first stands.
 local function first_best(choose, tile, before)
@@ -23,10 +24,22 @@ local function first_best(choose, tile, before)
   return { best, before + first:astype "i64" }
 end
 
-local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, pads_fit, together, steps, lift, divisor)
+local function sheet_of(arrays, index)
+  local sheets = {}
+  for k, array in pairs(arrays) do
+    sheets[k] = array[index]
+  end
+  return sheets
+end
+
+local kernel_for = tiles.kernels(function(outs, xs, how, shape, each_tile, pads_fit, together, steps, lift, divisor)
   local choose = lift and how.choose
   how = lines.typed(how)
   local i, part, j = gpu.bid(1), gpu.bid(2), gpu.bid(3)
+  if xs[1].ndim == 4 then
+    local down = cdiv(xs[1].shape[2], shape[1])
+    outs, xs, i = sheet_of(outs, (i - 1) // down + 1), sheet_of(xs, (i - 1) // down + 1), (i - 1) % down + 1
+  end
   local function load(step)
     local loaded = {}
     for k, x in ipairs(xs) do
@@ -37,9 +50,9 @@ local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, pads_fi
           and x:load({ i, step, j }, shape, { pad = identity:astype(x.dtype) }):astype(dtype)
         or lines.load(x, { i, step, j }, shape, dtype, identity)
     end
-    if by_rows and choose then return first_best(choose, loaded[1], (step - 1) * shape[2]) end
+    if each_tile and choose then return first_best(choose, loaded[1], (step - 1) * shape[2]) end
     if lift then loaded = { lift(lines.positions({ i, step, j }, shape, 2):broadcast(shape), table.unpack(loaded)) } end
-    return by_rows and { gpu.reduce(loaded, 2, how.combine, how.identities) } or loaded
+    return each_tile and { gpu.reduce(loaded, 2, how.combine, how.identities) } or loaded
   end
   -- Steps that are taken together are one chain, which keeps their total in registers.
   local function add_steps(totals, first)
@@ -56,7 +69,7 @@ local kernel_for = tiles.kernels(function(outs, xs, how, shape, by_rows, pads_fi
   for step = (part - 1) * steps + 1 + together, math.min(part * steps, cdiv(xs[1].shape[2], shape[2])), together do
     totals = add_steps(totals, step)
   end
-  if not by_rows and shape[2] > 1 then totals = { gpu.reduce(totals, 2, how.combine, how.identities) } end
+  if not each_tile and shape[2] > 1 then totals = { gpu.reduce(totals, 2, how.combine, how.identities) } end
   for k, out in pairs(outs) do
     out:store({ i, part, j }, (divisor and totals[k] / divisor or totals[k]):astype(out.dtype))
   end
@@ -80,10 +93,19 @@ local function free_all(arrays)
   end
 end
 
--- Reducing a tile is cheap only along its rows, and for one array. Otherwise most of the work is left to the steps.
+-- For tiles that are reduced where they lie, and so need no room in the cache.
+local function tiles_in_place(outer, length, inner, size)
+  local area = math.min(math.max(tiles.power_within(size // 16), tiles.AREA), LARGEST_AREA)
+  if inner == 1 then return tiles.of_lines(outer, length, inner, area) end
+  local across = tiles.side(inner, WIDEST)
+  local along = tiles.side(length, math.min(tiles.power_within(area // across), LONGEST_COLUMN))
+  local down = tiles.rest(outer, area, along * across)
+  return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }
+end
+
+-- For tiles that are not cheap to reduce. They are combined step by step, and only their total is reduced.
 ---@return integer[] shape, integer[] grid, boolean? is_whole
-local function tiles_for(outer, length, inner, by_rows, in_place)
-  if by_rows then return tiles.of_lines(outer, length, inner, tiles.line(in_place)[1]) end
+local function tiles_for_steps(outer, length, inner)
   local area, across = tiles.AREA, tiles.side(inner, tiles.widest_for(outer * inner))
   -- With little work, a second launch counts: each core then gets its share of the lines from end to end.
   local share = cdiv(inner, cdiv(operands.devices.cpu.multiprocessors, outer))
@@ -98,7 +120,7 @@ local function tiles_for(outer, length, inner, by_rows, in_place)
   return { down, along, across }, { cdiv(outer, down), cdiv(length, along), cdiv(inner, across) }, is_whole
 end
 
--- Some dtypes are widened as their rows are reduced, if they can hold the padding.
+-- Some dtypes are widened as they are reduced, if they can hold the padding.
 local function is_widened_as_read(dtype, how)
   local identity = how.identities[1]
   if dtype == "u8" then return how.dtypes[1] == "i32" and (identity == 0 or identity == 255) end
@@ -114,28 +136,41 @@ local function steps_together(steps, all)
   return 1
 end
 
--- From arrays of the shape {outer, length, inner} into those of {outer, 1, inner}.
+-- From arrays of the shape {sheets?, outer, length, inner} into those with a length of 1.
 local function reduce_lines(outs, xs, how, lift, divisor)
-  local outer, length, inner = table.unpack(xs[1].shape)
+  local x, extents = xs[1], xs[1].shape
+  local sheets, outer, length, inner = x.ndim == 4 and #x or 1, table.unpack(extents, x.ndim - 2)
   local by_rows = inner == 1 and (#how.dtypes == 1 or lift ~= nil and how.choose ~= nil)
-  local pads_fit = #xs == 1 and is_widened_as_read(xs[1].dtype, how)
-  local in_place = (xs[1].dtype == how.dtypes[1] or pads_fit) and xs[1].strides[2] == 1 and not lift
-  local shape, grid, is_whole = tiles_for(outer, length, inner, by_rows, in_place and xs[1].size >= tiles.LARGE)
+  local pads_fit = #xs == 1 and is_widened_as_read(x.dtype, how)
+  local is_plain = #how.dtypes == 1 and not lift and (x.dtype == how.dtypes[1] or pads_fit)
+  local in_place = is_plain and (inner == 1 and x.strides[x.ndim - 1] == 1 or inner >= 32 and x.strides[x.ndim] == 1)
+  local each_tile, least_steps = by_rows or in_place, LEAST_STEPS
+  local shape, grid, is_whole
+  if in_place then
+    shape, grid = tiles_in_place(outer, length, inner, x.size)
+    least_steps = math.min(cdiv(LEAST_PART, shape[1] * shape[2] * shape[3]), LEAST_STEPS)
+  elseif by_rows then
+    shape, grid = tiles.of_lines(outer, length, inner, tiles.AREA)
+  else
+    shape, grid, is_whole = tiles_for_steps(outer, length, inner)
+  end
+  grid[1] = grid[1] * sheets
   local blocks = grid[1] * grid[3]
   local steps = math.min(
-    math.max((is_whole or 2 * blocks >= BLOCKS) and grid[2] or blocks * grid[2] // BLOCKS, LEAST_STEPS),
+    math.max((is_whole or 2 * blocks >= BLOCKS) and grid[2] or blocks * grid[2] // BLOCKS, least_steps),
     MOST_STEPS
   )
   steps = cdiv(grid[2], cdiv(grid[2], steps)) -- so that the parts are even
-  local together = (by_rows or #how.dtypes > 1) and 1 or steps_together(steps, grid[2])
+  local together = (each_tile or #how.dtypes > 1) and 1 or steps_together(steps, grid[2])
   steps = cdiv(steps, together) * together
   grid[2] = cdiv(grid[2], steps)
   local kernel = kernel_for(shape)
   if grid[2] == 1 then
-    return kernel:launch(grid, outs, xs, how, shape, by_rows, pads_fit, together, steps, lift, divisor)
+    return kernel:launch(grid, outs, xs, how, shape, each_tile, pads_fit, together, steps, lift, divisor)
   end
-  local parts = new_parts(how, { outer, grid[2], inner })
-  kernel:launch(grid, parts, xs, how, shape, by_rows, pads_fit, together, steps, lift, nil)
+  extents[x.ndim - 1] = grid[2]
+  local parts = new_parts(how, extents)
+  kernel:launch(grid, parts, xs, how, shape, each_tile, pads_fit, together, steps, lift, nil)
   reduce_lines(outs, parts, how, nil, divisor)
   free_all(parts)
 end
@@ -158,29 +193,59 @@ local function memory_order(x, named)
   return order, moved, shuffled
 end
 
--- Takes the longest run of axes that are reduced out of `shape`, and gives the three extents that it folds to.
----@param shape integer[]
+-- The fewest axes that a view can have, if those that are reduced stay apart from the others.
+---@param x gpu.Array
 ---@param reduced boolean[]
----@return integer[]
-local function take_longest_run(shape, reduced)
-  local size, before, run, start, best = 1, 1, 1, 1, { 1, 1, 1 }
-  local first, last = 1, 0
-  for axis, extent in ipairs(shape) do
-    size = size * extent
-    if reduced[axis] or extent == 1 then
-      run = run * extent
-      if run > best[2] then
-        best[1], best[2], first, last = before, run, start, axis
-      end
-    else
-      before, run, start = size, 1, axis + 1
+---@return { extent: integer, stride: integer, is_reduced: boolean? }[]
+local function merged_axes(x, reduced)
+  local axes, strides = {}, x.strides
+  for axis, extent in ipairs(x.shape) do
+    local last = axes[#axes]
+    if extent > 1 and last and last.is_reduced == reduced[axis] and last.stride == extent * strides[axis] then
+      last.extent, last.stride = last.extent * extent, strides[axis]
+    elseif extent > 1 then
+      axes[#axes + 1] = { extent = extent, stride = strides[axis], is_reduced = reduced[axis] }
     end
   end
-  for axis = first, last do
-    shape[axis] = 1
+  return axes
+end
+
+-- How to reduce the longest of those axes.
+---@class gpu.ReductionPass
+---@field shape integer[] to which the array is regrouped. That is a view, unless its memory has several kinds of gap
+---@field order integer[] of those axes, which makes them {sheets?, outer, length, inner}
+---@field place integer of the length in `shape`
+---@field left integer[] the shape of the result, for the next pass
+---@field reduced boolean[] which of its axes are still to be reduced
+
+---@param x gpu.Array
+---@param reduced boolean[]
+---@return gpu.ReductionPass
+local function plan_pass(x, reduced)
+  local axes, longest, pass = merged_axes(x, reduced), nil, { left = {}, reduced = {} }
+  for k, axis in ipairs(axes) do
+    pass.left[k], pass.reduced[k] = axis.extent, axis.is_reduced
+    if axis.is_reduced and not (longest and axes[longest].extent >= axis.extent) then longest = k end
   end
-  best[3] = size // (best[1] * best[2])
-  return best
+  local sides = { { 1 }, { 1 } } -- the extents before it and after it, of which a gap in memory starts a second
+  for k, axis in ipairs(axes) do
+    local side = sides[longest and k > longest and 2 or 1]
+    if k ~= longest then
+      local has_gap = side[#side] > 1 and axes[k - 1].stride ~= axis.extent * axis.stride
+      if has_gap and #sides[1] + #sides[2] == 2 then side[2] = 1 end
+      side[#side] = side[#side] * axis.extent
+    end
+  end
+  local before, after = table.unpack(sides)
+  pass.left[longest or #axes + 1], pass.place = 1, #before + 1
+  pass.shape = table.move(after, 1, #after, pass.place + 1, before)
+  pass.shape[pass.place] = longest and axes[longest].extent or 1
+  pass.order = #pass.shape == 3 and { 1, 2, 3 } or pass.place == 3 and { 1, 2, 3, 4 } or { 1, 3, 2, 4 }
+  -- A tile spans the longer of the two outer axes.
+  if #pass.shape == 4 and pass.shape[1] > pass.shape[pass.order[2]] then
+    pass.order[1], pass.order[2] = pass.order[2], 1
+  end
+  return pass
 end
 
 -- Into row-major arrays, by their place among what is combined. Does nothing, and gives false, unless it suits.
@@ -193,7 +258,7 @@ return function(outs, xs, named, how)
   local order, moved, shuffled = memory_order(xs[1], named)
   local given, shape, reduced, left, count = xs[1].shape, {}, {}, 1, 0
   for place, axis in ipairs(order) do
-    shape[place], reduced[place] = given[axis], named[axis]
+    shape[place], reduced[place] = named[axis] and 1 or given[axis], named[axis] or false
     if named[axis] and given[axis] > 1 then
       left, count, given[axis] = left * given[axis], count + 1, 1
     end
@@ -204,16 +269,19 @@ return function(outs, xs, named, how)
     from[k] = moved and x:permute(order) or x
   end
   repeat
-    local folded = take_longest_run(shape, reduced)
+    local pass, views, targets = plan_pass(from[1], reduced), {}, {}
     for k, x in ipairs(from) do
-      from[k] = core.regroup(x, folded)
+      views[k] = core.regroup(x, pass.shape):permute(pass.order)
     end
-    left, folded[2] = left // folded[2], 1
-    local to = left > 1 and new_parts(how, folded) or {}
+    left, reduced, pass.shape[pass.place] = left // pass.shape[pass.place], pass.reduced, 1
+    local to = left > 1 and new_parts(how, pass.left) or {}
     for k, out in pairs(left == 1 and outs or {}) do
-      to[k] = shuffled and gpu.empty(folded, { dtype = out.dtype, device = "cpu" }) or out:reshape(folded)
+      to[k] = shuffled and gpu.empty(pass.left, { dtype = out.dtype, device = "cpu" }) or out
     end
-    reduce_lines(to, from, how, lift, left == 1 and divisor or nil)
+    for k, array in pairs(to) do
+      targets[k] = array:reshape(pass.shape):permute(pass.order)
+    end
+    reduce_lines(targets, views, how, lift, left == 1 and divisor or nil)
     free_all(temporary)
     from, temporary, lift = { table.unpack(to, 1, #how.dtypes) }, to, nil
   until left == 1
