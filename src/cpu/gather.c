@@ -1,6 +1,9 @@
 // GATHER, SCATTER and TAKE. An element's offset is a sum with a term for each index, and each term is worked out only
 // along the axes on which its index varies. Terms that are the same all along a row of the tile are kept apart from the
-// rest, so that a row whose elements are neighbours is found cheaply, and moves as a whole.
+// rest, so that a row whose elements are neighbours is found cheaply, and moves as a whole. If the rest
+// is one index with an element for each of the tile's, its term is worked out as the elements move.
+#include <stdlib.h>
+
 #include "cpu/access.h"
 #include "cpu/elements.h"
 
@@ -13,13 +16,18 @@ typedef struct Term {
   PadMode mode;
 } Term;
 
-static bool run_term(const Step *step, Thread *thread) {
-  const Term *term = step->plan;
+static struct ViewAxis axis_of(const Term *term, const Thread *thread) {
   struct ViewAxis along = {MAX_EXTENT, term->stride};
   if (term->view) along = AT(FrameView, term->view).axes[term->axis];
+  along.extent = GREATER(along.extent, 0);
+  return along;
+}
+
+static bool run_term(const Step *step, Thread *thread) {
+  const Term *term = step->plan;
+  struct ViewAxis along = axis_of(term, thread);
   I64 *out = &AT(I64, step->out);
   const I64 *indices = &AT(I64, step->in[0]);
-  along.extent = GREATER(along.extent, 0);
   if (term->mode != PAD_VALUE && along.extent) {
     for (int i = 0; i < term->size; i++)
       out[i] = (I64)((U64)fold_index(indices[i], along.extent, term->mode) * (U64)along.stride);
@@ -44,6 +52,7 @@ typedef struct Offsets {
   int last; // the axis of a row
   Location sums[2];
   bool any[2];
+  const Term *waiting; // if not NULL, the second sum is still this term's indices
 } Offsets;
 
 static Offsets start_offsets(const Shape *shape) {
@@ -52,8 +61,15 @@ static Offsets start_offsets(const Shape *shape) {
   return offsets;
 }
 
+static Location plan_term(StepPlanner *p, const Term *term, const Location *in) {
+  Location out = new_value(p, DTYPE_I64, &in->shape);
+  add_step(p, (Step){in->dtype == DTYPE_BOOL ? run_mask_term : run_term, out.offset, {in->offset}, term}, term->size);
+  return out;
+}
+
 static void add_to_sum(StepPlanner *p, Offsets *offsets, int which, Location term) {
   Location *sum = &offsets->sums[which];
+  if (which && offsets->waiting) *sum = plan_term(p, offsets->waiting, sum), offsets->waiting = NULL;
   *sum = offsets->any[which] ? plan_operation(p, OP_ADD, DTYPE_I64, (Location[]){*sum, term}, 2) : term;
   offsets->any[which] = true;
 }
@@ -61,41 +77,87 @@ static void add_to_sum(StepPlanner *p, Offsets *offsets, int which, Location ter
 // `index` is a mask, or of integers.
 static void add_term(StepPlanner *p, Offsets *offsets, const Node *index, Term term) {
   Location in = dense_value(p, compact_value(lent_value_of(p, index)));
-  bool is_mask = in.dtype == DTYPE_BOOL;
+  bool is_mask = in.dtype == DTYPE_BOOL, varies = in.shape.rank && in.shape.sides[offsets->last] > 1;
   if (!is_mask) in = plan_conversion(p, in, DTYPE_I64);
-  Location out = new_value(p, DTYPE_I64, &in.shape);
-  Term *plan = NEW(p->arena, Term, 1);
-  *plan = term;
-  plan->size = shape_size(&in.shape);
-  add_step(p, (Step){is_mask ? run_mask_term : run_term, out.offset, {in.offset}, plan}, plan->size);
-  add_to_sum(p, offsets, in.shape.rank && in.shape.sides[offsets->last] > 1, broadcast_value(out, &offsets->shape));
+  term.size = shape_size(&in.shape);
+  const Term *plan = arena_copy(p->arena, &term, sizeof term);
+  bool waits =
+      varies && !offsets->any[1] && !is_mask && term.mode == PAD_VALUE && term.size == shape_size(&offsets->shape);
+  add_to_sum(p, offsets, varies, waits ? in : broadcast_value(plan_term(p, plan, &in), &offsets->shape));
+  if (waits) offsets->waiting = plan;
 }
 
 // ---- Moving the elements
 
 enum { SHORT_ROW = 16, ROWS_AHEAD = 4, LINES_AHEAD = 4, FEW_COLUMNS = 8, ROWS_TOGETHER = 64 };
+enum { NEAR_BYTES = 16 << 10 }; // of a line that soon lies in the first cache
 
 typedef struct Scattered {
   bool writes;
   size_t view; // 0 for a TAKE, whose tile is at in[0]
   int bytes, rows, columns;
-  Series starts;  // an offset for each row
-  Series offsets; // those within a row, with a step from row to row
+  Series starts;    // an offset for each row
+  Series offsets;   // those within a row, with a step from row to row
+  const Term *term; // if not NULL, they are its indices instead
   size_t pad;
   int rank;                // of the view
   const TileAccess *store; // that takes the result, if the step does that too
 } Scattered;
 
-// How many of the first offsets are those of neighbours.
-INLINE int count_neighbours(const I64 *offsets, int count, size_t bytes) {
-  if (*offsets < FAR_OUTSIDE) return 0;
+// How many of the first numbers rise by that step.
+INLINE int count_neighbours(const I64 *numbers, int count, I64 step) {
+  if (count < 2 || numbers[1] != *numbers + step) return 1;
   int i = 0;
   for (I64 differs = 0; i + STRIP <= count; i += STRIP) {
-    for (int j = 0; j < STRIP; j++) differs |= offsets[i + j] ^ (*offsets + (i + j) * (I64)bytes);
+    for (int j = 0; j < STRIP; j++) differs |= numbers[i + j] ^ (*numbers + (i + j) * step);
     if (differs) break;
   }
-  while (i < count && offsets[i] == *offsets + i * (I64)bytes) i++;
+  while (i < count && numbers[i] == *numbers + i * step) i++;
   return i;
+}
+
+// Between a row of the tile and the elements that its indices name. It reads a strip past their end, if it `foresees`.
+INLINE void move_indexed(char *tile, char *line, const I64 *indices, int count, struct ViewAxis along, const char *pad,
+                         bool writes, bool foresees, size_t bytes) {
+#pragma GCC unroll 4
+  for (int j = 0; j < count; j++, tile += bytes) {
+    if (foresees) __builtin_prefetch((char *)((uintptr_t)line + (U64)indices[j + STRIP] * (U64)along.stride));
+    if (__builtin_expect((U64)indices[j] < (U64)along.extent, 1)) {
+      char *element = line + indices[j] * along.stride;
+      memcpy(writes ? element : tile, writes ? tile : element, bytes);
+    } else if (!writes) {
+      memcpy(tile, pad, bytes);
+    }
+  }
+}
+
+INLINE void move_by_indices(const Scattered *s, const Thread *thread, RowsPart part, char *origin, size_t bytes) {
+  const struct ViewAxis along = axis_of(s->term, thread);
+  const char *pad = thread->frame + s->pad;
+  const bool is_far = s->view && thread->streams && along.extent * llabs(along.stride) > NEAR_BYTES;
+  for (int row = 0; row < part.count; row++) {
+    const I64 start = AT(I64, s->starts.offset + row * s->starts.step);
+    const I64 *indices = &AT(I64, s->offsets.offset + row * s->offsets.step);
+    char *tile = part.rows.first + row * part.rows.pitch;
+    if (start < FAR_OUTSIDE) {
+      if (!s->writes) thread->loops->fill(tile, pad, (int)bytes, part.columns);
+      continue;
+    }
+    int count = part.columns, neighbours = 0;
+    if (along.stride == (I64)bytes && (U64)*indices < (U64)along.extent)
+      neighbours = count_neighbours(indices, (int)LESSER(count, along.extent - *indices), 1);
+    if (neighbours * bytes >= SHORT_ROW) {
+      char *first = origin + start + *indices * along.stride;
+      memcpy(s->writes ? first : tile, s->writes ? tile : first, neighbours * bytes);
+      tile += neighbours * bytes, indices += neighbours, count -= neighbours;
+    }
+    if (s->writes)
+      move_indexed(tile, origin + start, indices, count, along, pad, true, false, bytes);
+    else if (is_far)
+      move_indexed(tile, origin + start, indices, count, along, pad, false, true, bytes);
+    else
+      move_indexed(tile, origin + start, indices, count, along, pad, false, false, bytes);
+  }
 }
 
 // A gather whose rows have a few elements, all at the same offsets, goes down the columns.
@@ -112,6 +174,10 @@ INLINE void pick_columns(const Scattered *s, const Thread *thread, RowsPart part
 }
 
 INLINE void move_rows(const Scattered *s, const Thread *thread, RowsPart part, char *origin, size_t bytes) {
+  if (s->term) {
+    move_by_indices(s, thread, part, origin, bytes);
+    return;
+  }
   if (!s->writes && !s->offsets.step && s->starts.step && part.columns < FEW_COLUMNS) {
     pick_columns(s, thread, part, origin, bytes);
     return;
@@ -125,7 +191,7 @@ INLINE void move_rows(const Scattered *s, const Thread *thread, RowsPart part, c
     const I64 start = AT(I64, s->starts.offset + row * s->starts.step);
     const I64 *offsets = &AT(I64, s->offsets.offset + row * s->offsets.step);
     if (!row || s->offsets.step) {
-      neighbours = count_neighbours(offsets, columns, bytes);
+      neighbours = *offsets < FAR_OUTSIDE ? 0 : count_neighbours(offsets, columns, (I64)bytes);
       if (neighbours * bytes < SHORT_ROW) neighbours = 0;
       for (inside = columns; inside && offsets[inside - 1] < FAR_OUTSIDE;) inside--;
     }
@@ -199,6 +265,7 @@ static void plan_moving(StepPlanner *p, Offsets *offsets, Scattered s, const Loc
     s.columns = size;
   }
   s.rows = size / s.columns;
+  s.term = offsets->waiting;
   if (size > 1) starts.shape.sides[offsets->last] = 1;
   s.starts = is_splat(&starts) ? (Series){starts.offset, 0} : (Series){dense_value(p, starts).offset, sizeof(I64)};
   s.offsets = (Series){dense_value(p, shared ? compact : within).offset, shared ? 0 : s.columns * sizeof(I64)};

@@ -154,16 +154,14 @@ local function run(name, x, indices, axis, shape, out)
   local result = operands.result(name, out, shape, x.dtype, x, indices)
   if result.size > 0 then
     if x.size == 0 then operands.fail(name, "there is nothing to take from an empty axis") end
-    if not (groups.pays(result.size, x) and require("gpu.arrays.large.take").launch(result, x, indices, axis)) then
+    if cpu_tiles.pay(result.size, x) then
+      require "gpu.arrays.cpu.take"(result, x, indices, axis)
+    elseif not (groups.pays(result.size, x) and require("gpu.arrays.large.take").launch(result, x, indices, axis)) then
       x = lines.fold(x, axis, axis)
       local folded = result:reshape { #x, -1, x.shape[3] }
       if indices.ndim > 1 then indices = lines.fold(indices, axis, axis) end
-      if cpu_tiles.pay(result.size, x) then
-        require "gpu.arrays.cpu.take"(folded, x, indices)
-      else
-        local tile = lines.tile(folded, AREA)
-        take:launch(lines.grid(folded, tile), folded, x, indices, tile)
-      end
+      local tile = lines.tile(folded, AREA)
+      take:launch(lines.grid(folded, tile), folded, x, indices, tile)
     end
   end
   return operands.deliver(result, out)

@@ -6,7 +6,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 local LONG_ROW = 1024
 
 local function check(along, x)
-  if (along - 1):astype("u64"):ge(gpu.astype(x.shape[2], "u64")):any() then
+  if (along - 1):astype("u64"):max():ge(gpu.astype(x.shape[2], "u64")) then
     error("take: an index is outside 1 to " .. x.shape[2] .. "; indices count from 1")
   end
 end
@@ -30,7 +30,7 @@ end, "take")
 ---@param out gpu.Array
 ---@param x gpu.Array
 ---@param indices gpu.Array
-return function(out, x, indices)
+local function take_folded(out, x, indices)
   local outer, count, inner = table.unpack(out.shape)
   if indices.ndim == 1 and inner >= LONG_ROW then
     local side = tiles.side(inner, 4 * tiles.AREA)
@@ -42,3 +42,43 @@ return function(out, x, indices)
   local shape, grid = tiles.of_lines(outer, count, inner, area, LONG_ROW)
   kernel_for(shape):launch(grid, out, x, indices, shape)
 end
+
+---@param x gpu.Array
+---@param axis integer
+---@return boolean
+local function folds_in_place(x, axis)
+  local shape, outer = x.shape, 1
+  for earlier = 1, axis - 1 do
+    outer = outer * shape[earlier]
+  end
+  return (pcall(x.reshape, x, { outer, shape[axis], -1 }))
+end
+
+-- If the axes are out of order, either x or the result has to be rearranged, and it is the smaller.
+---@param out gpu.Array row-major
+---@param x gpu.Array
+---@param indices gpu.Array of the result's shape, or of rank 1 to serve every line
+---@param axis integer
+local function take(out, x, indices, axis)
+  if indices.ndim == 1 and out.size < x.size and not folds_in_place(x, axis) then
+    local order, strides, place = {}, x.strides, axis
+    for k = 1, x.ndim do
+      order[k] = k
+    end
+    table.sort(order, function(a, b) return math.abs(strides[a]) > math.abs(strides[b]) end)
+    for k, own in ipairs(order) do
+      if own == axis then place = k end
+    end
+    if folds_in_place(x:permute(order), place) then
+      local target = out:permute(order)
+      local taken <close> = gpu.empty(target.shape, { dtype = x.dtype, device = "cpu" })
+      take(taken, x:permute(order), indices, place)
+      target:copy(taken)
+      return
+    end
+  end
+  x = lines.fold(x, axis, axis)
+  take_folded(out:reshape { #x, -1, x.shape[3] }, x, indices.ndim > 1 and lines.fold(indices, axis, axis) or indices)
+end
+
+return take
