@@ -26,41 +26,56 @@ INLINE U64 key_at(const char *keys, int i, size_t bytes) { return bytes == 4 ? (
 
 // The functions below give places from 0, in one of the spares.
 
+// Each choice waits for the one before, so it works from both ends at once while neither run can give out.
 INLINE U32 *merge_runs(const char *keys, int count, int second, const Spares *spares, size_t bytes) {
-  U32 *places = spares->places[0];
-  int i = 0, j = second, done = 0;
-  while (i < second && j < count) {
-    int later = key_at(keys, j, bytes) < key_at(keys, i, bytes);
-    places[done++] = (U32)(later ? j : i);
-    j += later, i += !later;
-  }
-  for (int rest = i < second ? i : j; done < count;) places[done++] = (U32)rest++;
+  U32 *places = spares->places[0], *front = places, *back = places + count - 1;
+  int i = 0, j = second, last_i = second - 1, last_j = count - 1;
+  for (int steps; (steps = (LESSER(last_i - i, last_j - j) + 1) / 2) > 0;)
+    while (steps--) {
+      int later = key_at(keys, j, bytes) < key_at(keys, i, bytes);
+      int earlier = key_at(keys, last_j, bytes) < key_at(keys, last_i, bytes);
+      *front++ = (U32)(later ? j : i), *back-- = (U32)(earlier ? last_i : last_j);
+      j += later, i += !later, last_i -= earlier, last_j -= !earlier;
+    }
+  while (i <= last_i && j <= last_j) *front++ = (U32)(key_at(keys, j, bytes) < key_at(keys, i, bytes) ? j++ : i++);
+  for (int rest = i <= last_i ? i : j; front <= back;) *front++ = (U32)rest++;
   return places;
 }
 
+INLINE U32 digit_at(const char *keys, int i, int shift, size_t bytes) {
+  return (key_at(keys, i, bytes) >> shift) % DIGITS;
+}
+
+// One stable pass. The first has no `places` yet, and the last has no use for `to_keys`.
+INLINE void deal(const char *keys, const U32 *places, char *to_keys, U32 *to_places, int count, U32 *next, int shift,
+                 size_t bytes) {
+  for (int i = 0; i < count; i++) {
+    U32 place = next[digit_at(keys, i, shift, bytes)]++;
+    if (to_keys) memcpy(to_keys + place * bytes, keys + i * bytes, bytes);
+    to_places[place] = places ? places[i] : (U32)i;
+  }
+}
+
+// Only the digits in which the keys differ count, and there is at least one.
 INLINE U32 *sort_by_digits(const char *keys, int count, const Spares *spares, size_t bytes) {
-  U32 starts[sizeof(U64)][DIGITS];
-  memset(starts, 0, bytes * sizeof starts[0]);
   U64 differing = 0;
   for (int i = 0; i < count; i++) differing |= key_at(keys, i, bytes) ^ key_at(keys, 0, bytes);
-  for (size_t digit = 0; digit < bytes; digit += 2)
-    for (int i = 0; i < count && differing >> 8 * digit; i++) {
-      U64 key = key_at(keys, i, bytes) >> 8 * digit;
-      starts[digit][key % DIGITS]++, starts[digit + 1][key / DIGITS % DIGITS]++;
-    }
-  U32 *places = spares->places[1];
-  for (int i = 0; i < count; i++) places[i] = (U32)i;
-  for (size_t digit = 0, turn = 0; digit < bytes; digit++) {
-    if (!((differing >> 8 * digit) % DIGITS)) continue;
-    U32 *next = starts[digit], *to_places = spares->places[turn];
+  int shifts[sizeof(U64)], passes = 0;
+  for (int shift = 0; shift < 8 * (int)bytes; shift += 8)
+    if ((differing >> shift) % DIGITS) shifts[passes++] = shift;
+  U32 starts[sizeof(U64)][DIGITS], *places = NULL;
+  memset(starts, 0, (size_t)passes * sizeof starts[0]);
+  for (int pass = 0; pass + 1 < passes; pass += 2)
+    for (int i = 0, first = shifts[pass], second = shifts[pass + 1]; i < count; i++)
+      starts[pass][digit_at(keys, i, first, bytes)]++, starts[pass + 1][digit_at(keys, i, second, bytes)]++;
+  for (int i = 0, last = passes - 1; passes % 2 && i < count; i++)
+    starts[last][digit_at(keys, i, shifts[last], bytes)]++;
+  for (int pass = 0; pass < passes; pass++) {
+    U32 *next = starts[pass], *to_places = spares->places[pass % 2];
     for (U32 i = 0, sum = 0; i < DIGITS; i++) sum += next[i], next[i] = sum - next[i];
-    char *to_keys = spares->keys[turn];
-    for (int i = 0; i < count; i++) {
-      U32 place = next[(key_at(keys, i, bytes) >> 8 * digit) % DIGITS]++;
-      memcpy(to_keys + place * bytes, keys + i * bytes, bytes);
-      to_places[place] = places[i];
-    }
-    keys = to_keys, places = to_places, turn ^= 1;
+    char *to_keys = spares->keys[pass % 2];
+    deal(keys, places, pass + 1 < passes ? to_keys : NULL, to_places, count, next, shifts[pass], bytes);
+    keys = to_keys, places = to_places;
   }
   return places;
 }
@@ -90,7 +105,13 @@ static void sort_line(const SortPlan *s, char *frame, const char *keys, U32 *out
   for (int i = count; i < s->wanted; i++) out[i] = (U32)i + 1;
   if (count < FEW * s->wanted || count < 2 * lanes) {
     const U32 *places = sort_keys(s, keys, count, &spares);
-    for (int i = 0, end = LESSER(count, s->wanted); i < end; i++) out[i] = places[i] + 1;
+    int i = 0, end = LESSER(count, s->wanted);
+    for (U32 __attribute__((vector_size(16))) four; i + 4 <= end; i += 4) {
+      memcpy(&four, places + i, sizeof four);
+      four += 1;
+      memcpy(out + i, &four, sizeof four);
+    }
+    for (; i < end; i++) out[i] = places[i] + 1;
     return;
   }
   // Each lane's least key is another element, so enough are no greater than the wanted'th of those.

@@ -8,6 +8,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local RUN, SIFTED, MERGED = 1 << 16, 1 << 14, 1 << 12 -- the sides of tiles
+local PAD = { pad = 0 }
 local FEW = 8 -- a tile that is sifted is at least so many times what is kept of it
 
 -- The first `kept` of each tile are packed together. `count` is at least that.
@@ -48,16 +49,21 @@ local merge = gpu.kernel(function(to, from, descending, run)
     end
     return low
   end
-  local count, place = math.min(MERGED, last - passed), gpu.arange(MERGED)
+  local count, place = math.min(MERGED, last - passed), gpu.arange(MERGED, "i32")
   local skipped = from_first(passed - before)
   local firsts = from_first(passed - before + count) - skipped
-  local function source_of(places)
-    return places + gpu.where(places:le(firsts), before + skipped, middle + passed - before - skipped - firsts)
+  local is_first = place:le(gpu.astype(firsts, "i32"))
+  -- Its parts of the two runs, one after the other.
+  local function parts_of(array)
+    local own, second = own_line(array), middle + passed - before - skipped - firsts
+    return gpu.where(is_first, own:load_at(before + skipped + 1, MERGED, PAD), own:load_at(second + 1, MERGED, PAD))
   end
-  local sources = source_of(op.sorted(order.or_last(place:le(count), key_at(source_of(place))), 1, MERGED):astype "i64")
-  for field, array in pairs { values = from.values, indices = from.indices } do
-    own_line(to[field]):store(gpu.bid(1), own_line(array):gather(sources, { pad = 0 }))
-  end
+  local values = parts_of(from.values)
+  local keys = order.key(values, descending)
+  if count < MERGED then keys = order.or_last(place:le(count), keys) end
+  local places = op.sorted(keys, 1, MERGED)
+  own_line(to.values):store(gpu.bid(1), op.take_along(values, places, 1))
+  own_line(to.indices):store(gpu.bid(1), op.take_along(parts_of(from.indices), places, 1))
 end, { name = "merge_runs" })
 
 ---@param like gpu.Array
