@@ -230,8 +230,9 @@ Location plan_conversion(StepPlanner *p, Location value, DType dtype) {
   // What has no loop may go by way of 32 bits, if that loses nothing which the result would keep.
   if (!find_entry(p, OP_CONVERT, from, dtype)) {
     bool small = dtype_bytes(from) < 4, wraps = dtype_is_integer(from) && dtype_is_integer(dtype);
+    // An integer that f32 would round is too large for f16.
     if (without_sign(from) == DTYPE_U32 && (dtype == DTYPE_F16 || dtype == DTYPE_BF16))
-      return plan_conversion(p, plan_conversion(p, value, DTYPE_F64), dtype);
+      return plan_conversion(p, plan_conversion(p, value, dtype == DTYPE_F16 ? DTYPE_F32 : DTYPE_F64), dtype);
     DType way = dtype_is_float(from) || dtype_is_float(dtype) ? DTYPE_F32 : DTYPE_I32;
     if (small && way == dtype) way = DTYPE_I32;
     if (small || wraps) value = plan_conversion(p, value, way);

@@ -83,19 +83,32 @@ TARGET static void copy_short_rows(char *to, const char *from, CopyAxis rows, si
 
 // ---- Transpositions, and all else
 
-// In squares of N x N, each of which is transposed by interleaving its halves log2(N) times. ROW_AT and COLUMN_AT give
-// the offset of a row in the target and of a column in the source.
+// Interleaves groups of `size` lanes of two vectors of N, from one half of each `span` of lanes.
+#define ZIP(to, a, b, Vector, N, size, span, half) \
+  SHUFFLE(to, a, b, Vector, \
+          lane / (span) * (span) + lane % (span) / (2 * (size)) * (size) + lane % (size) + lane / (size) % 2 * (N) + \
+              (__typeof__((to)[0]))((half) * (span) / 2))
+
+// In squares of N x N. A square is transposed by interleaving its halves log2(N) times: first each small one of 16
+// bytes a side, where shuffles are cheapest, and then the square of those. ROW_AT and COLUMN_AT give the offset of a
+// row in the target and of a column in the source.
 #define TRANSPOSE(T, N, height, width, ROW_AT, COLUMN_AT) \
   if ((N) * sizeof(T) <= VECTOR_BYTES && (N) * sizeof(T) >= (sizeof(T) < 4 ? 8 : 16) && side >= (N)) { \
     typedef T Vector __attribute__((vector_size((N) * sizeof(T)), aligned(1), may_alias)); \
+    enum { NEAR = LESSER(16 / sizeof(T), N) }; \
     for (I64 column = 0; column < (width); column += (N)) \
       for (I64 row = 0; row < (height); row += (N)) { \
         I64 i = LESSER(row, (height) - (N)), j = LESSER(column, (width) - (N)); \
         Vector now[N], next[N]; \
         UNROLL for (int n = 0; n < (N); n++) now[n] = *(const Vector *)(from + COLUMN_AT(j + n) + i * sizeof(T)); \
         UNROLL for (int done = 1; done < (N); done *= 2) { \
-          UNROLL for (int n = 0; n < (N); n++) SHUFFLE(next[n], now[n / 2], now[n / 2 + (N) / 2], Vector, \
-                                                       lane / 2 + lane % 2 * (N) + (T)(n % 2 * (N) / 2)); \
+          UNROLL for (int n = 0; n < (N); n++) { \
+            int near = n / NEAR * NEAR + n % NEAR / 2, far = n / NEAR / 2 * NEAR + n % NEAR; \
+            if (done < NEAR) \
+              ZIP(next[n], now[near], now[near + NEAR / 2], Vector, N, 1, NEAR, n % 2); \
+            else \
+              ZIP(next[n], now[far], now[far + (N) / 2], Vector, N, NEAR, N, n / NEAR % 2); \
+          } \
           UNROLL for (int n = 0; n < (N); n++) now[n] = next[n]; \
         } \
         UNROLL for (int n = 0; n < (N); n++) * (Vector *)(to + ROW_AT(i + n) + j * sizeof(T)) = now[n]; \

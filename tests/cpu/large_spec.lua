@@ -95,6 +95,15 @@ describe("a large array on the CPU", function()
     end
   end)
 
+  it("is combined with an operand whose long rows lie in another order", function()
+    local x, y = random({ 5, 70, 131 }, "f16"), random({ 5, 70, 131 }, "f16", { 2, 1, 3 })
+    local want, right = flat(x), flat(y)
+    for i, value in ipairs(want) do
+      want[i] = value - right[i]
+    end
+    assert_elements(want, x - y, name_of(x))
+  end)
+
   it("is combined with a transposed, a repeated and a sliced operand", function()
     for _, shape in ipairs { { 170, 201 }, { 5, 6700 }, { 6700, 5 }, { 1100, 33 } } do
       local x, row = random(shape, "f32"), random({ 1, shape[2] }, "f32")
@@ -112,7 +121,9 @@ describe("a large array on the CPU", function()
 
   it("is summed over any axes", function()
     local cube = random({ 6, 35, 3, 67 }, "f32", { 4, 1, 3, 2 })
-    for _, x in ipairs { cube, cube:clone(), table.unpack(arrays()) } do
+    local gapped, wide = random({ 7, 9, 15, 41 }, "f32"):slice(3, 2, 14), random({ 3, 7, 40, 50 }, "f32"):slice(2, 1, 6)
+    local twice = random({ 12, 9, 10, 50 }, "i32"):slice(2, 2, 9):slice(3, 1, 9):slice(4, 3, 44)
+    for _, x in ipairs { cube, cube:clone(), gapped, wide, twice, table.unpack(arrays()) } do
       local shape, values = x.shape, flat(x)
       for chosen = 1, (1 << #shape) - 1 do
         local axes, sums = {}, {}
@@ -138,7 +149,8 @@ describe("a large array on the CPU", function()
   it("gives the first place of each line's least element, or of its first NaN", function()
     local with_nans = random({ 20, 5000 }, "f32")
     with_nans[3][4500], with_nans[3][4700], with_nans[7][1] = 0 / 0, 0 / 0, 0 / 0
-    for _, x in ipairs { with_nans, gpu.full({ 3, 20001 }, math.huge), table.unpack(arrays()) } do
+    local gapped = random({ 30, 40, 33 }, "f32"):slice(2, 1, 37)
+    for _, x in ipairs { with_nans, gapped, gpu.full({ 3, 20001 }, math.huge), table.unpack(arrays()) } do
       for axis = 1, x.ndim do
         local want = by_lines(x, axis, function(line)
           local best = 1
@@ -187,6 +199,45 @@ describe("a large array on the CPU", function()
           assert.error_matches(function() x:take(indices, axis) end, "an index is outside 1 to " .. length)
         end
       end
+    end
+  end)
+
+  it("gives up a few of its slices, whatever the order of its axes", function()
+    for _, order in ipairs { { 3, 1, 2, 4 }, { 4, 2, 3, 1 }, { 1, 4, 3, 2 } } do
+      local x = random({ 6, 5, 33, 70 }, "f16", order)
+      for axis, length in ipairs(x.shape) do
+        local chosen = {}
+        for i = 1, length * 2 // 3 do
+          chosen[i] = math.random(length)
+        end
+        local want = by_lines(x, axis, function(line)
+          local taken = {}
+          for i, index in ipairs(chosen) do
+            taken[i] = line[index]
+          end
+          return taken
+        end)
+        assert_elements(want, x:take(gpu.array(chosen, "i32"), axis), name_of(x, axis))
+      end
+    end
+  end)
+
+  it("is sorted in runs whose merger keeps ties in order, NaN last and the limits of integers", function()
+    local ends = { u8 = { 0, 255 }, i64 = { math.mininteger, math.maxinteger }, bf16 = { -math.huge, 0 / 0 } }
+    for dtype, own in pairs(ends) do
+      local levels, values, places, sorted = { own[1], 3, 5, own[2] }, {}, { {}, {}, {}, {} }, {}
+      for i = 1, 70001 do
+        local level = math.random(4)
+        values[i] = levels[level]
+        table.insert(places[level], i)
+      end
+      for _, some in ipairs(places) do
+        table.move(some, 1, #some, #sorted + 1, sorted)
+      end
+      local x = gpu.array(values, dtype)
+      local got, indices = x:sort()
+      assert_elements(sorted, indices, dtype)
+      assert.is_true(got:tobytes() == x:take(indices):tobytes())
     end
   end)
 

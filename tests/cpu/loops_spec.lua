@@ -193,6 +193,12 @@ describe("the CPU's loops", function()
     assert.are.same({ 257, 259, -3, 1 / 0, 1 / 0, -1 / 0, -1 / 0, -1 / 0, 2048, 65504 }, x:astype("f16"):totable())
   end)
 
+  it("round i32 and u32 to f16 once", function()
+    local x = gpu.array({ 2049, 2051, -4099, 65519, 65520, (1 << 24) + 1, -1 << 31, (1 << 31) - 1 }, "i32")
+    assert.are.same({ 2048, 2052, -4100, 65504, 1 / 0, 1 / 0, -1 / 0, 1 / 0 }, x:astype("f16"):totable())
+    assert.are.same({ 2052, 1 / 0 }, gpu.array({ 2051, (1 << 32) - 1 }, "u32"):astype("f16"):totable())
+  end)
+
   it("compare bytes without widening them", function()
     local x, y = list(700, function(i) return i % 256 end), list(700, function() return math.random(0, 255) end)
     local function choice(flag) return flag and 1 or 0 end
@@ -319,6 +325,124 @@ describe("the CPU's loops", function()
           assert.are.same({ want, want }, { across:totable(), down:totable() })
         end
       end
+    end
+  end)
+
+  it("reduce columns, in any view and with any padding", function()
+    local functions = { sum = function(a, b) return a + b end, min = math.min, max = math.max }
+    local pads = { sum = { 0, 2 }, min = { 255, 1 }, max = { 0, 200 } }
+    local dtypes, trial = { "f32", "bf16", "f16", "f64", "i32", "i64", "u8", "u64" }, 0
+    -- The array's sides, and the tile's.
+    for _, case in ipairs {
+      { 1, 2, 32, 1, 2, 32 },
+      { 2, 9, 45, 2, 9, 45 },
+      { 2, 17, 70, 3, 20, 96 },
+      { 1, 8, 9, 2, 8, 33 },
+    } do
+      local extents, sides = { table.unpack(case, 1, 3) }, { table.unpack(case, 4) }
+      local values = list(extents[1], function()
+        return list(extents[2], function()
+          return list(extents[3], function() return math.random(3, 99) end)
+        end)
+      end)
+      for name, f in pairs(functions) do
+        local reduce = gpu.kernel(function(x, out, pad)
+          local t = x:load({ 1, 1, 1 }, sides, { pad = pad })
+          out:store({ 1, 1 }, t[name](t, 2, { keep = false }))
+        end)
+        for _, dtype in ipairs(dtypes) do
+          trial = trial + 1
+          local x, pad = gpu.array(values, dtype), pads[name][trial % 3 == 0 and 2 or 1]
+          if trial % 5 == 0 then x = x:flip(3):clone():flip(3) end
+          if trial % 7 == 0 then x = x:flip(2):clone():flip(2) end
+          local out = gpu.empty({ sides[1], sides[3] }, "f64")
+          reduce:launch(1, x, out, pad)
+          local want = list(sides[1], function(i)
+            return list(sides[3], function(k)
+              local total
+              for j = 1, sides[2] do
+                local value = values[i] and values[i][j] and values[i][j][k] or pad
+                total = total and f(total, value) or value
+              end
+              return total
+            end)
+          end)
+          assert.are.same(want, out:totable(), name .. " " .. dtype)
+        end
+      end
+    end
+  end)
+
+  it("keep NaN and the limits of integers in the extremes of columns", function()
+    local reduce = gpu.kernel(function(x, out)
+      local t = x:load({ 1, 1 }, { 11, 40 })
+      out:store({ 1, 1 }, gpu.cat({ t:min(1), t:max(1) }, 1))
+    end)
+    for dtype, odd in pairs { f32 = 0 / 0, bf16 = 0 / 0, f64 = 0 / 0, i32 = -1 << 31, i64 = math.maxinteger } do
+      local x, out = gpu.ones({ 11, 40 }, dtype), gpu.empty({ 2, 40 }, dtype)
+      x[1][3], x[10][39] = odd, odd
+      reduce:launch(1, x, out)
+      for row, f in ipairs { math.min, math.max } do
+        expect(out[row]:totable(), list(40, function(j) return (j == 3 or j == 39) and f(odd, 1) or 1 end), dtype)
+      end
+    end
+  end)
+
+  it("gather and scatter by indices that run on, stray or lie at the limits", function()
+    local indices = list(70, function(j) return j + 40 end)
+    table.move({ 0, 101, math.maxinteger, math.mininteger, 7, 1, 30, 29 }, 1, 8, 71, indices)
+    local move = gpu.kernel(function(x, at, got, spread)
+      local places = at:load(1, #indices)
+      got:store(1, x:gather(places, { pad = 9 }))
+      spread:scatter(places, gpu.arange(#indices), { outside = "drop" })
+    end)
+    local put = list(100, function() return 0 end)
+    for j, index in ipairs(indices) do
+      put[index] = put[index] and j
+    end
+    local want = list(#indices, function(j) return put[indices[j]] and indices[j] + 10 or 9 end)
+    for _, dtype in ipairs { "u8", "bf16", "f32", "i64" } do
+      for _, view in ipairs { function(x) return x end, function(x) return x:flip(1):clone():flip(1) end } do
+        local got, spread = gpu.empty(#indices, dtype), view(gpu.zeros(100, dtype))
+        move:launch(1, view(gpu.arange(11, 110, 1, dtype)), gpu.array(indices, "i64"), got, spread)
+        assert.are.same({ want, put }, { got:totable(), spread:totable() })
+      end
+    end
+  end)
+
+  it("transpose squares of every size", function()
+    for _, dtype in ipairs { "u8", "i16", "f32", "i64" } do
+      for _, side in ipairs { 2, 5, 9, 19 } do
+        local rows = list(side, function(i)
+          return list(13 + side, function(j) return (i * 31 + j * 7) % 251 end)
+        end)
+        local want = list(13 + side, function(j)
+          return list(side, function(i) return rows[i][j] end)
+        end)
+        assert.are.same(want, gpu.array(rows, dtype):transpose():clone():totable())
+      end
+    end
+  end)
+
+  it("multiply one or two rows, or one column, by a matrix that lies either way round", function()
+    for trial = 1, 24 do
+      local m, n, k = trial % 2 + 1, 7 * trial - 4, trial % 6 == 0 and 270 or math.random(70)
+      if trial % 8 == 2 then
+        m, n = n, m
+      end
+      local a, b, dtype = matrix(m, k), matrix(k, n), trial % 3 == 1 and "f64" or "f32"
+      local want = list(m, function(i)
+        return list(n, function(j)
+          local sum = 0
+          for l = 1, k do
+            sum = sum + a[i][l] * b[l][j]
+          end
+          return sum
+        end)
+      end)
+      local x, y = gpu.array(a, dtype), gpu.array(b, dtype)
+      assert.are.same(want, gpu.matmul(x, y):totable())
+      assert.are.same(want, gpu.matmul(x, y:transpose():clone():transpose()):totable())
     end
   end)
 

@@ -8,6 +8,7 @@ local LEAST_BLOCKS, LONGEST_EXACT = 64, 128
 -- Once what is read has runs of so many elements, those of the result matter more: past the end of each, a core fetches
 -- lines that another is writing.
 local LONG_RUN = 64
+local LONG_ROW = 256 -- bytes. Such rows are read where they lie, in any order, by a box that is one plane of them
 
 -- The first `count` operands take the results. Bit a of still[k] says that operand k repeats along axis a.
 local function over_boxes(f, edges, count, shape, still, ...)
@@ -118,7 +119,9 @@ return function(name, f, edges, count, ...)
     still[k] = 0
     if core.is_array(values[k]) then
       local order, in_order, bits = memory_order(values[k])
-      still[k], orders[#orders + 1] = bits, (k == 1 or not in_order) and order or nil
+      local x = values[k]
+      local has_rows = order[1] == x.ndim and x.shape[x.ndim] * core.element_bytes[x.dtype] >= LONG_ROW
+      still[k], orders[#orders + 1] = bits, (k == 1 or not (in_order or has_rows and name ~= "copy")) and order or nil
     end
   end
   local extents, blocks = values[1].shape, 1
