@@ -9,10 +9,11 @@ local operands = require "gpu.arrays.operands"
 
 local norm_backward = {}
 
--- In bytes of working floats: the widest row, and the usual tile. A thread holds six tiles' worth of its part.
-local ON_GPU = { widest = 1 << 15, tile = 1 << 12, for_a_warp = 1 << 10, warps_a_multiprocessor = 24, most_warps = 16 }
-local ON_CPU = { widest = 1 << 19, tile = 1 << 14, blocks_a_core = 4 }
-norm_backward.ON_GPU = ON_GPU
+-- In bytes of working floats: the widest row, the usual tile, and a warp's part of that.
+local ON_GPU = { widest = 1 << 15, tile = 1 << 12, for_a_warp = 1 << 11 }
+local ON_CPU = { widest = 1 << 19, tile = 1 << 14 }
+local MOST_BLOCKS, MOST_WARPS = 4, 16 -- for each multiprocessor
+local STAGES = 3 -- a block waits at each of a row's sums, so its loads must run ahead
 
 local function working_dtype(x) return x.dtype == "f64" and "f64" or "f32" end
 
@@ -67,13 +68,13 @@ local function tiles_for(x)
   if x.device == "cpu" then
     local side = cpu_tiles.row_side(width, ON_CPU.widest)
     local rows = cpu_tiles.rest(count, ON_CPU.tile // bytes, side)
-    return { rows, side }, { math.min(gpu.cdiv(count, rows), ON_CPU.blocks_a_core * units) }
+    return { rows, side }, { math.min(gpu.cdiv(count, rows), MOST_BLOCKS * units) }
   end
   local side = covering(width, 16, ON_GPU.widest)
   local rows = math.max(ON_GPU.tile // (side * bytes), 1)
-  local warps = math.min(rows * side * bytes // ON_GPU.for_a_warp, ON_GPU.most_warps)
-  local blocks = math.max(ON_GPU.warps_a_multiprocessor // warps, 1) * units
-  return { rows, side }, { math.min(gpu.cdiv(count, rows), blocks), warps = warps, stages = ON_GPU.stages }
+  local warps = rows * side * bytes // ON_GPU.for_a_warp
+  local blocks = math.min(MOST_WARPS // warps, MOST_BLOCKS) * units
+  return { rows, side }, { math.min(gpu.cdiv(count, rows), blocks), warps = warps, stages = STAGES }
 end
 
 -- Gives the gradient of x, and then an array of parts whose sum along the first axis has a row for the gradient of the

@@ -293,6 +293,31 @@ describe("gpu.grad", function()
     end
   end)
 
+  it("makes a large activation again for the product that reads it", function()
+    local x = A({ 8192, 2 }, -1, 1):astype "f32"
+    local p = { A({ 2, 1024 }, -1, 1, 1):astype "f32", (A({ 1024, 2 }, -1, 1, 2) / 32):astype "f32" }
+    local evaluate = gpu.grad(function(w, y, layers)
+      for _ = 1, layers do
+        y = gpu.matmul((gpu.matmul(y, w[1]) ^ 2 + 1):rsqrt(), w[2])
+      end
+      return y:sum()
+    end)
+    local function needed(layers)
+      collectgarbage()
+      local before = gpu.memory().used
+      local _ <close> = gpu.capture(function() evaluate(p, x, layers) end)
+      return (gpu.memory().used - before) / (4 << 23)
+    end
+    assert.near(1, (needed(6) - needed(2)) / 4, 0.3)
+    -- Half as many rows are too few for that.
+    local _, whole = evaluate(p, x, 1)
+    local _, first = evaluate(p, x:slice(1, 1, 4096), 1)
+    local _, second = evaluate(p, x:slice(1, 4097), 1)
+    for k = 1, 2 do
+      assert.is_true(gpu.allclose(whole[k], first[k] + second[k], { rtol = 1e-3, atol = 1e-2 }))
+    end
+  end)
+
   it("finds the greatest element again, however the kernels round", function()
     local x = A({ 64, 128 }, 0.5, 1):astype "bf16"
     for _, f in ipairs { function(y) return y:max(2) end, function(y) return y:clamp(-9, 9):mean(2) end } do

@@ -55,15 +55,39 @@ function LAUNCHERS.nothing() end
 
 -- ---- Calls, as they would have run unfused
 
+-- Gives a function from the arrays to the arguments of the node's call.
+---@param node fusion.Node
+---@return fun(arrays: gpu.Array[]): ...
+local function arguments_of(node)
+  local position, substitutes = node.call.position, node.substitutes
+  if not substitutes then
+    return function(arrays) return core.arguments(arrays, position) end
+  end
+  local numbers = {}
+  for _, x in ipairs(only_regions(node.targets, only_regions(node.inputs))) do
+    numbers[x.buffer.number] = x.buffer.number
+  end
+  for number, copy in pairs(substitutes) do
+    numbers[number] = copy
+  end
+  return function(arrays)
+    local own = {}
+    for number, source in pairs(numbers) do
+      own[number] = arrays[source]
+    end
+    return core.arguments(own, position)
+  end
+end
+
 local function add_call(plan, step, call, reads, writes)
-  local name, position = call.name, call.position
+  local name, arguments = call.name, arguments_of(step.nodes[1])
   local operation = name:find "^__" and operations[name] or gpu[name] or core[name]
   local numbers, skipped = {}, #call.targets
   for k, result in ipairs(call.results) do
     numbers[k] = result.buffer.number
   end
   local function run(arrays)
-    local results = { operation(core.arguments(arrays, position)) }
+    local results = { operation(arguments(arrays)) }
     for k = 1, #numbers do
       arrays[numbers[k]] = results[skipped + k]
     end
@@ -106,7 +130,7 @@ end
 local function sole_call(group)
   local call, seen, count = group.nodes[1].call, {}, 0
   for _, node in ipairs(group.nodes) do
-    if node.call ~= call or node.is_redirected then return nil end
+    if node.call ~= call or node.substitutes then return nil end
     count, seen[node] = count + (seen[node] and 0 or 1), true
   end
   local target = call.results[1] or call.targets[1]
@@ -313,9 +337,9 @@ end
 
 function LAUNCHERS.attention(step, plan)
   local node, epilogue, attend = step.sources[1], step.epilogue, require "gpu.kernels.attention.fused"
-  local position, f, operands, outs = node.call.position, epilogue.f, pack(epilogue.operands), pack(epilogue.outs)
+  local arguments, f, operands, outs = arguments_of(node), epilogue.f, pack(epilogue.operands), pack(epilogue.outs)
   local function run(arrays)
-    local q, k, v, options = core.arguments(arrays, position)
+    local q, k, v, options = arguments(arrays)
     attend {
       q = q,
       k = k,
@@ -335,10 +359,10 @@ end
 
 function LAUNCHERS.conv(step, plan)
   local node, epilogue, jobs = step.sources[1], step.epilogue, require "gpu.kernels.conv.jobs"
-  local position, f, convolve = node.call.position, epilogue.f, require "gpu.kernels.conv.convolve"
+  local arguments, f, convolve = arguments_of(node), epilogue.f, require "gpu.kernels.conv.convolve"
   local operands, outs = pack(narrowed(epilogue.operands)), pack(epilogue.outs)
   local function run(arrays)
-    local job = jobs(core.arguments(arrays, position))
+    local job = jobs(arguments(arrays))
     job.epilogue, job.operands, job.outs = f, { bind(arrays, operands) }, { bind(arrays, outs) }
     convolve(job)
   end

@@ -8,6 +8,7 @@ local core = require "gpu.core"
 local regions = require "gpu.fusion.regions"
 
 local LEAST_SIZE = 1 << 12 -- a smaller array is simply kept
+local LEAST_REMADE = 1 << 23 -- the elements whose memory is worth a launch of its own
 local LONGEST_CHAIN = 16 -- a longer one is cut in between, or all of it would be in memory again at once
 
 -- A result is an edge from its `near` end, on the side of its readers, to its `far` end, on that of its operands.
@@ -23,9 +24,13 @@ local LONGEST_CHAIN = 16 -- a longer one is cut in between, or all of it would b
 ---@field nodes fusion.Node[] all of the record's
 ---@field buffers fusion.Buffer[]
 ---@field writes table<fusion.Buffer, integer[]> the places of the nodes that write each
----@field is_fixed table<fusion.Buffer, boolean> it must be read as the forward pass left it
+---@field is_fixed table<fusion.Buffer, boolean> it must be read from memory
+---@field is_exact table<fusion.Buffer, boolean> and as the forward pass left it
+---@field is_remade table<fusion.Buffer, boolean> it is fixed, but is stored again when it is needed
 ---@field lengths table<fusion.Buffer, integer> of the chain that makes each, if it can be computed again
 ---@field ends table<fusion.Buffer, { near: fusion.Vertex, far: fusion.Vertex }>
+---@field copies table<fusion.Buffer, fusion.Buffer>
+---@field placed fusion.Node[] the nodes so far, with the copies among them
 
 local function each_operand(node)
   local k = 0
@@ -55,18 +60,22 @@ end
 -- ---- What can be computed again
 
 -- A node that runs by itself reads memory. And two arrays that are tested for equality, as for the greatest element,
--- must have the very bits that they had, whereas a kernel may round otherwise than another did.
+-- must have the very bits that they had, whereas a kernel may round otherwise than another did. Of the nodes that run
+-- by themselves, only a product is known to make no such test.
 ---@param pass fusion.Pass
 local function find_fixed(pass)
   local is_compared = {}
   for place = pass.last, pass.first, -1 do
     local node = pass.nodes[place]
     local target = node.targets[1].buffer
-    local other = (node.op == "eq" or node.op == "ne") and node.inputs[1].buffer and node.inputs[2].buffer
-    local compares = other or is_compared[target] and target.dtype ~= "bool" and node.kind == "map"
+    local compares = (node.op == "eq" or node.op == "ne") and node.inputs[1].buffer and node.inputs[2].buffer
+      or is_compared[target] and target.dtype ~= "bool" and node.kind == "map"
     for _, buffer in each_operand(node) do
       is_compared[buffer] = is_compared[buffer] or compares
-      if compares or not node.shape then pass.is_fixed[buffer] = true end
+      if compares or not node.shape then
+        pass.is_fixed[buffer] = true
+        pass.is_exact[buffer] = pass.is_exact[buffer] or node.call.name ~= "matmul"
+      end
     end
   end
 end
@@ -165,43 +174,89 @@ local function cut(pass)
   end
 end
 
--- ---- Copies
+-- ---- What a product reads
 
--- Appends the nodes of the pass, each after the copies of forward nodes that it is the first to need.
 ---@param pass fusion.Pass
----@param placed fusion.Node[]
-local function place_with_copies(pass, placed)
-  local copies, redirect = {}, nil
-  local function copy_of(buffer)
-    if not copies[buffer] then
-      local node, copy = producer_of(pass, buffer), { number = #pass.buffers + 1, is_new = true, is_scratch = true }
-      copy.dtype, copy.device, copy.shape = buffer.dtype, buffer.device, buffer.shape
-      pass.buffers[copy.number], copies[buffer] = copy, copy
-      local again = { kind = "map", op = node.op, folds = node.folds, shape = node.shape, call = node.call }
-      again.inputs, again.targets = { table.unpack(node.inputs) }, { regions.moved(node.targets[1], copy) }
-      again.is_redirected = true
-      redirect(again)
+---@param buffer fusion.Buffer
+---@return boolean
+local function is_kept(pass, buffer)
+  local ends = pass.ends[buffer]
+  if ends then return ends.near.is_reached and not ends.far.is_reached or false end
+  return weight_of(pass, buffer) == 0 and not pass.is_remade[buffer]
+end
+
+-- Whether all the operands of a result's node are kept, or follow from those that are.
+---@param pass fusion.Pass
+---@param buffer fusion.Buffer
+---@param known table<fusion.Buffer, boolean>
+---@return boolean
+local function follows(pass, buffer, known)
+  if known[buffer] == nil then
+    known[buffer] = true
+    for _, operand in each_operand(producer_of(pass, buffer)) do
+      local is_had = is_kept(pass, operand) or pass.lengths[operand] and follows(pass, operand, known)
+      known[buffer] = known[buffer] and is_had and not changes_after(pass, operand, pass.writes[buffer][1]) or false
     end
-    return copies[buffer]
   end
-  function redirect(node)
-    for k, buffer in each_operand(node) do
-      local ends = pass.ends[buffer]
-      if ends and ends.far.is_reached then
-        node.inputs[k], node.is_redirected = regions.moved(node.inputs[k], copy_of(buffer)), true
-      elseif ends and pass.lengths[buffer] then
-        buffer.is_kept = true
-      end
+  return known[buffer]
+end
+
+-- A large result that a node reads from memory, as a product does an activation, is not kept either if it follows from
+-- what is kept anyway.
+---@param pass fusion.Pass
+---@param from integer
+local function find_remade(pass, from)
+  local known = {}
+  for place = from, pass.first - 1 do
+    local buffer = pass.nodes[place].targets[1].buffer
+    local may_go = pass.is_fixed[buffer] and buffer.is_new and not (buffer.is_wanted or pass.is_exact[buffer])
+    if may_go and pass.nodes[place].kind == "map" and #pass.writes[buffer] == 1 then
+      pass.is_remade[buffer] = regions.size(buffer.shape) >= LEAST_REMADE and follows(pass, buffer, known)
     end
-    placed[#placed + 1] = node
-  end
-  for place = pass.first, pass.last do
-    redirect(pass.nodes[place])
   end
 end
 
+-- ---- Copies
+
+---@type fun(pass: fusion.Pass, node: fusion.Node, copies: table<fusion.Buffer, fusion.Buffer>)
+local place_node
+
+-- Places a copy of the node that makes the buffer, unless there is one, and gives its result.
+---@param pass fusion.Pass
+---@param buffer fusion.Buffer
+---@param copies table<fusion.Buffer, fusion.Buffer>
+---@return fusion.Buffer
+local function copy_of(pass, buffer, copies)
+  if not copies[buffer] then
+    local node, copy = producer_of(pass, buffer), { number = #pass.buffers + 1, is_new = true, is_scratch = true }
+    copy.dtype, copy.device, copy.shape = buffer.dtype, buffer.device, buffer.shape
+    pass.buffers[copy.number], copies[buffer] = copy, copy
+    local again = { kind = "map", op = node.op, folds = node.folds, shape = node.shape, call = node.call }
+    again.inputs, again.targets = { table.unpack(node.inputs) }, { regions.moved(node.targets[1], copy) }
+    again.substitutes = {}
+    -- One that is stored shares no steps with the others, or the planner might store those too.
+    place_node(pass, again, pass.is_remade[buffer] and {} or copies)
+  end
+  return copies[buffer]
+end
+
+-- Places a node, after the copies that it is the first to need.
+function place_node(pass, node, copies)
+  for k, buffer in each_operand(node) do
+    if not is_kept(pass, buffer) then
+      local copy = copy_of(pass, buffer, pass.is_remade[buffer] and pass.copies or copies)
+      node.inputs[k], node.substitutes = regions.moved(node.inputs[k], copy), node.substitutes or {}
+      node.substitutes[buffer.number] = copy.number
+    elseif pass.lengths[buffer] then
+      buffer.is_kept = true
+    end
+  end
+  table.insert(pass.placed, node)
+end
+
 -- Adds to the buffers those of the copies. A result that is to be kept, and not computed again by the planner, gets
--- `is_kept`; and a node that no longer does just what its call says gets `is_redirected`.
+-- `is_kept`; and a node that no longer does just what its call says gets `substitutes`: for the number of each
+-- buffer that it no longer reads, that of the copy.
 ---@param buffers fusion.Buffer[]
 ---@param nodes fusion.Node[]
 ---@return fusion.Node[]
@@ -222,12 +277,16 @@ return function(buffers, nodes)
   end
   local placed, done = {}, 0
   for _, pass in ipairs(passes) do
-    pass.nodes, pass.buffers, pass.writes, pass.is_fixed, pass.lengths, pass.ends = nodes, buffers, writes, {}, {}, {}
+    pass.nodes, pass.buffers, pass.writes, pass.placed = nodes, buffers, writes, placed
+    pass.is_fixed, pass.is_exact, pass.is_remade, pass.lengths, pass.ends, pass.copies = {}, {}, {}, {}, {}, {}
     find_fixed(pass)
     find_chains(pass, done + 1)
     cut(pass)
+    find_remade(pass, done + 1)
     table.move(nodes, done + 1, pass.first - 1, #placed + 1, placed)
-    place_with_copies(pass, placed)
+    for place = pass.first, pass.last do
+      place_node(pass, nodes[place], pass.copies)
+    end
     done = pass.last
   end
   return table.move(nodes, done + 1, #nodes, #placed + 1, placed)
