@@ -146,9 +146,11 @@ static CUresult encode_tensor_map(const Driver *driver, const TensorMapRecipe *r
     box[i] = (uint32_t)recipe->box[i];
   }
   int type = recipe->adds && dtype_is_float(array->dtype) ? type_of_float[array->dtype] : type_of_size[size];
+  // Memory serves scattered short rows slowly, and the boxes that follow will want the rest of them.
+  int promotion = recipe->box[0] * size < 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return driver->cuTensorMapEncodeTiled(map, type, (uint32_t)recipe->rank, array->data, extents, strides + 1, box,
                                         every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                        swizzle_of_span[recipe->swizzle_bytes / 32], CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                        swizzle_of_span[recipe->swizzle_bytes / 32], promotion,
                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
