@@ -3,7 +3,9 @@
 
 #include "ir/ir.h"
 
-// The first, which no kernel can do without: adds the checks on padding and indices. `thorough` is for GPUTILE_CHECK.
+// Before any dead code goes: a loop that could only be endless fails on its second trip.
+void opt_stop_endless_loops(Kernel *kernel);
+// The next, which no kernel can do without: adds the checks on padding and indices. `thorough` is for GPUTILE_CHECK.
 void opt_check(Kernel *kernel, bool thorough);
 // Runs all the others, then ir_note_accesses.
 void opt_kernel(Kernel *kernel);

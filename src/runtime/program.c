@@ -38,6 +38,7 @@ static void prepare(void *context) {
   Kernel *kernel = preparation->kernel, *without = NULL;
   if (runtime->verify) ir_verify(kernel);
   dump_after(runtime, kernel, "front");
+  opt_stop_endless_loops(kernel);
   opt_check(kernel, runtime->check);
   Proof *proof = proof_new(kernel, &without);
   Program *program = preparation->program = optimised(runtime, kernel);
