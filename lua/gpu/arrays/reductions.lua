@@ -277,8 +277,8 @@ end
 
 local function add_both(a1, a2, b1, b2) return a1 + b1, a2 + b2 end
 
--- The sums of squared distances from the mean, from f64 sums of distances from a line's first element and of their
--- squares, as tiles or arrays. The two terms cancel by at most the line's length, for which f64 has bits to spare.
+-- The sums of squared distances from the mean, from the sums of distances from another point and of their squares, as
+-- tiles or arrays. From a line's first element, the two terms cancel by at most its length: f64 has bits to spare.
 ---@param share number 1 over that length
 function reductions.centred(sums, squares, share) return gpu.maximum(squares - sums * sums * share, 0) end
 

@@ -33,7 +33,10 @@ local function squared_distances(x, axes, is_contiguous)
   local _, length = common.extents(x, axes)
   if x.dtype == "f64" or length * (is_contiguous and 1 or RUN) <= LONGEST_HELD or not groups.pays(x.size, x) then
     local centred = x - x:mean(axes, KEEP)
-    return (centred * centred):sum(axes, KEEP)
+    local squares = (centred * centred):sum(axes, KEEP)
+    -- The sum of the distances makes up for the mean's rounding. Its derivative would only cancel.
+    if length == 0 or common.is_tracked(x) then return squares end
+    return reductions.centred(centred:sum(axes, KEEP), squares, 1 / length)
   end
   -- In one reading, as reductions.spread does it, but of operations that join.
   local first = x
