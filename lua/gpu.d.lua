@@ -454,7 +454,7 @@
 --- A matrix with ones on a diagonal.
 ---@field eye fun(rows: integer, columns?: any, options?: gpu.Placement|{ k: integer? }): gpu.Array
 --- Evenly spaced values. The options are endpoint, dtype and device.
----@field linspace fun(first: number, last: number, count: integer, options?: gpu.Dtype|table): gpu.Array
+---@field linspace fun(first: any, last: any, count: integer, options?: gpu.Dtype|table): gpu.Array
 --- Uniform integers, with both ends included.
 ---@field randint fun(first: integer, last: integer, shape: gpu.Shape, dtype?: gpu.Placement): gpu.Array
 ---@field randperm fun(n: integer, dtype?: gpu.Placement): gpu.Array # 1 to n, in random order.

@@ -195,7 +195,7 @@ plain.on_cpu("complex arrays", function()
     plain.same({ false, true }, gpu.array({ 0, C(0, 1) }, "c64"):astype "bool")
   end)
 
-  it("overflow only where a part of the result does", function()
+  it("keep their digits at the ends of the range", function()
     for dtype, x in pairs { c64 = 90, c128 = 711 } do
       local function grown(share) return math.exp(x / 2) * share * math.exp(x / 2) end
       local near, turn, tolerance = 1.5, 2.0 ^ -20, dtype == "c64" and 2e-6 or 1e-14
@@ -213,8 +213,28 @@ plain.on_cpu("complex arrays", function()
       check({ grown(math.sin(turn) / 2) }, "sin", C(turn, x))
       local most = gpu.finfo(dtype).max
       check({ math.log(most) + math.log(2) / 2, math.pi / 4 }, "log", C(most, most))
+      check({ math.sqrt(0.5), math.sqrt(0.5) }, "sign", C(most, most))
+      check({ math.sqrt(most) * 2 ^ 0.25 * math.cos(math.pi / 8) }, "sqrt", C(most, most))
+      local least = dtype == "c64" and 2.0 ^ -149 or 2.0 ^ -1074
+      check({ math.sqrt(least) }, "sqrt", C(least, 0))
+      check({ math.log(least) + math.log(2) / 2 }, "log", C(least, least))
+      check({ 2.0 ^ -40 }, "atanh", C(2.0 ^ 40, 1)) -- the first terms of their series
+      check({ 2.0 ^ -41 }, "atanh", C(2.0 ^ -40, 1))
       same({ math.huge, 0, math.huge, -math.huge }, gpu.array({ C(9 * x, 0), C(math.huge, -1) }, dtype):exp())
     end
+  end)
+
+  it("have distinct elements, and even spaces", function()
+    local z = gpu.array { C(2, 1), C(1, 0 / 0), C(1, 5), C(2, -1), C(2, 1), C(0 / 0, 0), C(1, 5) }
+    local values, first, inverse, counts = z:unique_all()
+    same({ 1, 5, 2, -1, 2, 1 }, values:slice(1, 1, 3))
+    plain.same({ 3, 4, 1, 6, 2 }, first)
+    plain.same({ 3, 5, 1, 2, 3, 4, 1 }, inverse)
+    plain.same({ 2, 1, 2, 1, 1 }, counts)
+    plain.same({ false, false, false, true }, z:unique():isnan())
+    same({ 1, 0, 2, 1, 3, 2 }, gpu.linspace(1, C(3, 2), 3))
+    same({ 0, 0.1, 0, 0.2 }, gpu.linspace(C(0, 0.1), C(0, 0.3), 2, { dtype = "c128", endpoint = false }), 1e-15)
+    fails("z:real", function() gpu.linspace(1, C(3, 2), 3, "f32") end)
   end)
 
   it("have NumPy's elementary functions", function()
@@ -312,7 +332,7 @@ plain.on_cpu("complex arrays", function()
   it("are refused by every other operation, fused or not", function()
     local z, x = small({ 2, 2 }, "c64"), gpu.ones { 2, 2 }
     for _, run in ipairs { function(f) f() end, function(f) gpu.fuse(f)() end } do
-      for name in ("floor erf relu sort max argmin var median softmax unique"):gmatch "%S+" do
+      for name in ("floor erf relu sort max argmin var median softmax"):gmatch "%S+" do
         fails(name .. " does not take complex", function()
           run(function() gpu[name](z) end)
         end)

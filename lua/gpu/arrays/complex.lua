@@ -11,7 +11,7 @@ for name in
   ([[map take take_along cat load load_at store store_at inside gather scatter allclose
     count_nonzero nonzero diff moveaxis broadcast_arrays stack unstack split roll tile repeat_each pad tril triu
     empty_like zeros_like ones_like full_like meshgrid finfo iinfo isdtype can_cast result_type
-    einsum tensordot vecdot]]):gmatch "%S+"
+    einsum tensordot vecdot linspace unique unique_values unique_counts unique_inverse unique_all]]):gmatch "%S+"
 do
   complex[name] = true
 end

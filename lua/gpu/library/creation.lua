@@ -48,11 +48,13 @@ end
 
 function creation.linspace(first, last, count, options)
   options = options_of(options, "endpoint, dtype, device")
-  if type(first) ~= "number" or type(last) ~= "number" then
+  local function is_number(x) return type(x) == "number" or type(x) == "table" and operands.is_complex(x) end
+  if not (is_number(first) and is_number(last)) then
     operands.fail("linspace", "the ends must be numbers, not %s and %s", core.show(first), core.show(last))
   end
   count = common.at_least("linspace", count, "the count", 0)
-  local steps, dtype = options.endpoint == false and count or count - 1, options.dtype or "f32"
+  local steps = options.endpoint == false and count or count - 1
+  local dtype = options.dtype or (operands.is_complex(first) or operands.is_complex(last)) and "c64" or "f32"
   local places = gpu.arange(0, count - 1, { dtype = "f64", device = options.device })
   local values = places * ((last + 0.0 - first) / math.max(steps, 1)) + (first + 0.0)
   if steps > 0 then values = gpu.where(places:eq(steps), last + 0.0, values) end

@@ -70,7 +70,13 @@ function searching.searchsorted(sorted, values, options)
     operands.fail("searchsorted", "the sorted array must have rank 1, not %d", sorted.ndim)
   end
   local side, is_number = common.choice("searchsorted", options, "side", "left", "right"), type(values) == "number"
-  if options.sorter ~= nil then sorted = sorted:take(options.sorter, 1) end
+  if options.sorter ~= nil then
+    local length = #sorted
+    sorted = sorted:take(options.sorter, 1)
+    if sorted.ndim ~= 1 or #sorted ~= length then
+      operands.fail("searchsorted", "the sorter must have the shape {%d}, not %s", length, sorted.shape)
+    end
+  end
   if is_number then
     -- As in a comparison, a Lua float is rounded to a float array's dtype.
     local dtype = math.type(values) == "integer" and "i64" or operands.is_float(sorted.dtype) and sorted.dtype or "f64"
@@ -137,13 +143,20 @@ end
 
 -- ---- The unique functions
 
+-- By the real parts and then the imaginary, with NaN last.
+local function sort_complex(z)
+  local order = z:imag():argsort()
+  order = order:take(gpu.where(z:isnan(), 0 / 0, z:real()):take(order):argsort())
+  return z:take(order), order
+end
+
 -- The elements in order, their places if those are needed, and where each run of equal ones starts.
 ---@param name string
 ---@param x gpu.Array of rank 1
 ---@return gpu.Array sorted, gpu.Array order, gpu.Array is_first
 local function runs(name, x)
   local needs_places = name == "unique_inverse" or name == "unique_all"
-  local sorted, order = (needs_places and gpu.sort or sorting.values)(x)
+  local sorted, order = (operands.is_complex(x) and sort_complex or needs_places and gpu.sort or sorting.values)(x)
   local earlier = sorted:slice(1, 1, -2)
   local differs = sorted:slice(1, 2):ne(earlier)
   if name == "unique" then differs = differs & earlier:eq(earlier) end
@@ -165,7 +178,8 @@ for _, name in ipairs { "unique", "unique_values", "unique_counts", "unique_inve
     end
     local line = common.flat(operands.array(name, x))
     local may_table = (name == "unique" or name == "unique_values") and x.device ~= "cpu" and x.size >= FEWEST_TABLED
-    local tabled = may_table and not marks.of(x) and distinct_by_table(x.dtype == "bool" and line:astype "u8" or line)
+    may_table = may_table and not marks.of(x) and not operands.is_complex(x)
+    local tabled = may_table and distinct_by_table(x.dtype == "bool" and line:astype "u8" or line)
     if tabled then return common.as(tabled, x.dtype) end
     local sorted, order, is_first = runs(name, line)
     local values = masks.compacted(is_first, sorted)

@@ -18,7 +18,20 @@ end
 
 function functions.abs(z) return gpu.hypot(z.re, z.im) end
 
+-- An even power of two, times which the magnitude neither overflows nor loses digits; and its logarithm.
+local function scale_for(z)
+  local long = gpu.maximum(gpu.abs(z.re), gpu.abs(z.im))
+  local is_huge, is_tiny = gpu.gt(long, 2.0 ^ 100), gpu.lt(long, 2.0 ^ -100)
+  local function choose(huge, tiny, usual)
+    return gpu.astype(where(is_huge, huge, where(is_tiny, tiny, usual)), z.re.dtype)
+  end
+  return choose(0.25, 2.0 ^ 54, 1.0), choose(math.log(0.25), math.log(2.0 ^ 54), 0.0)
+end
+
+local function times(z, scale) return new(z.re * scale, z.im * scale) end
+
 function functions.sign(z)
+  z = times(z, (scale_for(z)))
   local size = functions.abs(z)
   return where(gpu.eq(size, 0), 0, z / size)
 end
@@ -39,9 +52,9 @@ end
 function functions.log(z)
   local long, short = gpu.maximum(gpu.abs(z.re), gpu.abs(z.im)), gpu.minimum(gpu.abs(z.re), gpu.abs(z.im))
   local excess = (long - 1) * (long + 1) + short * short
-  local is_huge = gpu.gt(long, 2.0 ^ 100) -- its magnitude might overflow
-  local far = gpu.log(functions.abs(where(is_huge, new(z.re / 2, z.im / 2), z)))
-  local size = where(gpu.lt(gpu.abs(excess), 0.5), gpu.log1p(excess) / 2, where(is_huge, far + math.log(2), far))
+  local scale, its_log = scale_for(z)
+  local far = gpu.log(functions.abs(times(z, scale))) - its_log
+  local size = where(gpu.lt(gpu.abs(excess), 0.5), gpu.log1p(excess) / 2, far)
   return new(size, gpu.atan2(z.im, z.re))
 end
 
@@ -56,7 +69,9 @@ end
 
 -- The larger part comes of a sum in which nothing cancels, and the smaller one from it.
 function functions.sqrt(z)
-  local large = gpu.sqrt(gpu.abs(z.re) / 2 + gpu.hypot(z.re / 2, z.im / 2))
+  local scale = scale_for(z)
+  local half = times(z, scale / 2)
+  local large = gpu.sqrt(gpu.abs(half.re) + functions.abs(half)) / gpu.sqrt(scale)
   local small = where(gpu.eq(large, 0), 0, gpu.abs(z.im) / (2 * large))
   local is_steep, is_left = gpu.isinf(z.im), gpu.lt(z.re, 0)
   large, small = where(is_steep, math.huge, large), where(is_steep, math.huge, small)
@@ -93,7 +108,12 @@ function functions.acosh(z)
   return new(gpu.asinh(p.re * q.re + p.im * q.im), 2 * gpu.atan2(p.im, q.re))
 end
 
-function functions.atanh(z) return (functions.log1p(z) - functions.log1p(-z)) / 2 end
+-- The real parts of the two logarithms would cancel, except next to a pole.
+function functions.atanh(z)
+  local plain, distance = (functions.log1p(z) - functions.log1p(-z)) / 2, gpu.hypot(1 - gpu.abs(z.re), z.im)
+  local re = gpu.copysign(gpu.log1p(gpu.abs(z.re) / distance / distance * 4) / 4, z.re)
+  return new(where(gpu.isfinite(re), re, plain.re), plain.im)
+end
 
 function functions.cos(z) return functions.cosh(times_i(z)) end
 for name, other in pairs { sin = "sinh", tan = "tanh", asinh = "asin", atan = "atanh" } do
