@@ -41,6 +41,23 @@ local function expect(got, element, tolerance) plain.same(tabulate(got.shape, el
 support.each_device("gpu.fuse", function(device)
   before_each(function() math.randomseed(15) end)
 
+  it("stores a running sum now and then, and does not add it up anew for each reader", function()
+    if support.standin then return pending "the stand-in would compile too much" end
+    local x, last = gpu.ones { 4, 8 }, nil
+    local launches = gpu.explain(function()
+      local sum = x * 1
+      for _ = 1, 12 do
+        sum = sum + (sum * 0 + 1):sort(2)
+      end
+      last = sum
+      return sum
+    end)
+    for _, launch in ipairs(launches) do
+      assert.is_true(launch.bytes <= 6 * 4 * x.size, tostring(launches))
+    end
+    expect(last, function() return 13 end)
+  end)
+
   it("joins a chain through broadcasts, transposes, flips and reshapes", function()
     local a, b, c = small({ 6, 10 }, "f32"), small({ 6 }, "i32"), small({ 2, 5, 1 }, "f32")
     local A, B, C = a:totable(), b:totable(), c:totable()

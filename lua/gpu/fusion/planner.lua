@@ -135,6 +135,8 @@ local function pays_to_repeat(node, readers)
     end
   end
   if copies * node.work > MOST_REPEATED_WORK then return false end
+  -- A running sum would else be added up anew by each of its readers, each a kernel of its own to compile.
+  if fetched > 2 * node.size and node.traffic > 2 * core.element_bytes[buffer.dtype] then return false end
   local extra = (evaluated - node.size) * node.work + (fetched - node.size) * node.traffic * costs.byte
   return extra <= stored * core.element_bytes[buffer.dtype] * costs.byte + costs.launch
 end
