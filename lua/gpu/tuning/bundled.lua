@@ -21,7 +21,8 @@ local function shared_key(call, topic, case)
 end
 
 ---@param text string a case
----@return string pattern with no sizes, integer[] sizes
+---@return string pattern with no sizes
+---@return integer[] sizes
 local function split(text)
   local sizes = {}
   local function take(digits)
