@@ -60,9 +60,9 @@ TARGET INLINE void foresee(Foresight *next) {
       const char *b = row && panel ? p->panel : p->b.first + column * sizeof(T); \
       for (bool keeps = rows == (tall) && panel && b != p->panel; a < end; a += sizeof(T), b += b_pitch) { \
         Vector##T right[THIN_VECTORS]; \
-        load_row_##T(right, b, vectors, bytes); \
         if (lead) \
           UNROLL for (int j = 0; j < vectors * VECTOR_BYTES; j += CACHE_LINE) FORESEE((uintptr_t)b + lead + j); \
+        load_row_##T(right, b, vectors, bytes); \
         if (keeps) UNROLL for (int j = 0; j < vectors; j++) *panel++ = right[j]; \
         add_products_##T(sums, a, a_pitch, right, rows, vectors); \
       } \
@@ -73,11 +73,20 @@ TARGET INLINE void foresee(Foresight *next) {
       STORE_PART(to + vectors - 1, last, bytes); \
     } \
   } \
+  /* These do most of a product. Only in a function of its own does such a loop get all the registers. */ \
+  TARGET static __attribute__((noinline)) void first_patch_##T(Product *p, int row, int column) { \
+    patch_##T(p, row, column, tall, wide, VECTOR_BYTES, false); \
+  } \
+  TARGET static __attribute__((noinline)) void later_patch_##T(Product *p, int row, int column) { \
+    patch_##T(p, row, column, tall, wide, VECTOR_BYTES, true); \
+  } \
   TARGET INLINE void panel_##T(Product *p, int column, int vectors, size_t bytes) { \
     int i = 0, m = p->m; \
+    bool whole = vectors == (wide) && bytes == VECTOR_BYTES; \
     for (; i + (tall) <= m && (!p->panel || (!i && p->panel != p->b.first)); i += (tall)) \
-      patch_##T(p, i, column, tall, vectors, bytes, false); \
-    for (; i + (tall) <= m; i += (tall)) patch_##T(p, i, column, tall, vectors, bytes, true); \
+      whole ? first_patch_##T(p, i, column) : patch_##T(p, i, column, tall, vectors, bytes, false); \
+    for (; i + (tall) <= m; i += (tall)) \
+      whole ? later_patch_##T(p, i, column) : patch_##T(p, i, column, tall, vectors, bytes, true); \
     UNROLL for (int rows = 1; rows < (tall); rows++) if (m - i == rows) \
         patch_##T(p, i, column, rows, vectors, bytes, false); \
   } \
@@ -92,11 +101,15 @@ TARGET INLINE void foresee(Foresight *next) {
       } \
     } \
   } \
-  TARGET static void by_rows_##T(Product *p) { \
-    if ((tall) > 2 && p->m == 1) \
+  TARGET static __attribute__((noinline)) void by_thin_rows_##T(Product *p) { \
+    if (p->m == 1) \
       panels_##T(p, 1, THIN_VECTORS); \
-    else if ((tall) > 2 && p->m == 2) \
+    else \
       panels_##T(p, 2, THIN_VECTORS / 2); \
+  } \
+  TARGET static void by_rows_##T(Product *p) { \
+    if ((tall) > 2 && p->m <= 2) \
+      by_thin_rows_##T(p); \
     else \
       panels_##T(p, 0, wide); \
   }

@@ -102,7 +102,7 @@ static void by_panels(const MmaPlan *x, const Thread *thread, const Targets *to,
   int lanes = x->loops->lanes, depth = PANEL_DEPTH;
   int width = in_rows && !keeps ? p->n : lanes * even_part((p->n - 1) / lanes + 1, x->loops->panel / lanes);
   if (in_rows && p->m <= 4 * PATCH_ROWS)
-    depth = GREATER(LEAST_PART / (p->n * x->bytes), p->m > PATCH_ROWS ? 4 * STREAMS : STREAMS);
+    depth = GREATER(LEAST_PART / (p->n * x->bytes), p->m > PATCH_ROWS ? 4 * STREAMS : p->m > 2 ? STREAMS : STREAMS / 2);
   depth = even_part(p->k, keeps ? LESSER(depth, PANEL_DEPTH) : depth);
   for (int k = 0; k < p->k; k += depth)
     for (int j = 0; j < p->n; j += width) {
