@@ -73,6 +73,7 @@ local function run_block(title, body)
   block = block.outer
 end
 
+assert(package.searchpath("luassert", package.path), "busted is not installed: run make deps")
 local busted = { assert = require "luassert" }
 function busted.describe(title, body) table.insert(block.children, { run = run_block, title = title, body = body }) end
 function busted.it(title, body) table.insert(block.children, { run = run_spec, title = title, body = body }) end

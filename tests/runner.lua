@@ -15,8 +15,8 @@ local function content_of(path)
 end
 
 -- Debian's busted starts Lua 5.1 if it is left to choose.
-local busted = assert(output_of("command -v busted"):match "[^\n]+", "busted is not installed: run make deps")
-if not package.searchpath("busted.runner", package.path) then busted = "tests/bare.lua" end
+local busted = package.searchpath("busted.runner", package.path) and output_of("command -v busted"):match "[^\n]+"
+  or "tests/bare.lua"
 -- For the processes that specs start. They set LUA_CPATH, which a variable for this version would hide.
 local settings = ("unset LUA_CPATH_5_%s; LUA=%s BUSTED='%s'"):format(_VERSION:sub(-1), lua, busted)
 local has_gpu = require("gpu").devices()[1].id ~= "cpu"
@@ -45,7 +45,7 @@ for _, spec in ipairs { table.unpack(arg, 3) } do
 end
 
 assert(os.execute(("rm -rf %s && mkdir -p %s"):format(LOGS, LOGS)))
-assert(has_gpu or os.execute "tests/standin/run true", "the stand-in does not build")
+assert(has_gpu or capabilities == "" or os.execute "tests/standin/run true", "the stand-in does not build")
 local queue = assert(io.popen(("xargs -0 -r -n 1 -P %d sh -c"):format(parallel), "w"))
 for _, job in ipairs(jobs) do
   queue:write(("%s >%s.txt 2>&1; echo $? >%s.status; times >%s.times\0"):format(job.command, job.log, job.log, job.log))

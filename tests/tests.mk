@@ -9,8 +9,8 @@ test: all
 
 # The front end under Lua 5.5, in a tree of its own. LUA_55 is that interpreter.
 LUA_55 ?= lua5.5
-SPECS_55 ?= $(wildcard tests/front/*_spec.lua tests/rules/*_spec.lua tests/cli/*_spec.lua) tests/fuzz/fuzz_spec.lua \
-  tests/module/requirements_spec.lua tests/module/format_spec.lua
+SPECS_55 ?= $(wildcard tests/front/*_spec.lua tests/rules/*_spec.lua) tests/fuzz/fuzz_spec.lua \
+  tests/cli/interpreter_spec.lua tests/cli/prompt_spec.lua tests/module/requirements_spec.lua tests/module/host_spec.lua
 
 test-5.5:
 	@$(call copy_tree,build/5.5)

@@ -5,8 +5,8 @@
 #define ORDER __ATOMIC_SEQ_CST
 
 // The sum, minimum or maximum of two elements. A double's sum rounds to a narrower float as their own would.
-static void combine(AtomicKind kind, DType dtype, void *out, const void *a, const void *b) {
-  if (kind == ATOMIC_ADD && dtype == DTYPE_F32) {
+static void combine(AtomicKind kind, DType dtype, size_t size, void *out, const void *a, const void *b) {
+  if (size == sizeof(F32) && kind == ATOMIC_ADD && dtype == DTYPE_F32) {
     F32 x, y;
     memcpy(&x, a, sizeof x);
     memcpy(&y, b, sizeof y);
@@ -34,7 +34,7 @@ static void combine(AtomicKind kind, DType dtype, void *out, const void *a, cons
     } \
     if (kind == ATOMIC_ADD && !dtype_is_float(dtype)) return __atomic_fetch_add(address, value, ORDER); \
     T old = __atomic_load_n(address, __ATOMIC_RELAXED), combined; \
-    do combine(kind, dtype, &combined, &old, &value); \
+    do combine(kind, dtype, sizeof(T), &combined, &old, &value); \
     while (!__atomic_compare_exchange_n(address, &old, combined, true, ORDER, __ATOMIC_RELAXED)); \
     return old; \
   } \
