@@ -14,6 +14,7 @@ SPECS_55 ?= $(wildcard tests/front/*_spec.lua tests/rules/*_spec.lua) tests/fuzz
 
 test-5.5:
 	@$(call copy_tree,build/5.5)
+	@[ ! -d build/standin ] || { mkdir -p build/5.5/build && cp -au build/standin build/5.5/build; }
 	@$(MAKE) -s -C build/5.5 test LUA='$(LUA_55)' LUA_VERSION=5.5 CFLAGS=-O0 LOOP_CFLAGS= CAPABILITIES= SPECS='$(SPECS_55)'
 
 # make fuzz tries new seeds for FUZZ_SECONDS, on the stand-in if there is no GPU. docs/trust.md has more.

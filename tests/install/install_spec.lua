@@ -142,7 +142,7 @@ describe("LuaRocks", function()
   local path = shell.scratch()
 
   local function install(folder, tree, words)
-    local command = "cd %s && MAKEFLAGS=-j$(nproc) " .. LUAROCKS .. "--tree %s %s CFLAGS=-O0"
+    local command = 'cd %s && MAKEFLAGS="-j$(nproc) LOOP_CFLAGS=" ' .. LUAROCKS .. "--tree %s %s CFLAGS=-O0"
     shell.output(ALONE .. command:format(shell.quote(folder), path(tree), words))
     check_tree(path(tree))
   end
