@@ -71,8 +71,7 @@ build/gputile: $(CLI_OBJECTS) build/libgputile.a
 # Never linked to liblua: the host's own Lua supplies it. nodelete keeps the code under threads that outlive lua_close.
 # Lua's symbols are weak, so that the module loads in any Lua and can say which it needs, by the one that all have.
 build/gpu.so: build/obj/gputile.o
-	$(OBJCOPY) --wildcard --weaken-symbol='!luaL_error' --weaken-symbol='lua_*' --weaken-symbol='luaL_*' \
-	  --weaken-symbol=luaopen_coroutine $< build/obj/gpu.o
+	$(OBJCOPY) --wildcard $(foreach name,!luaL_error !luaopen_gpu lua_* luaL_* luaopen_*,-W '$(name)') $< build/obj/gpu.o
 	$(CC) $(LDFLAGS) $(LIBFLAG) -Wl,-z,nodelete -o $@ build/obj/gpu.o $(LIBS)
 
 build/libgputile.so: $(OBJECTS)

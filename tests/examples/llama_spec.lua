@@ -185,8 +185,8 @@ describe("Llama's", function()
   -- The second back end of the specs compiles nothing, so that this is quick.
   it("bundle serves prompts of other lengths than it was recorded with", function()
     local function on_toy(setting, text)
-      local form = "%s=%s GPUTILE_BUNDLE_ARCH=toy_1:132 GPUTILE_DEVICE=toy:0 LUA_CPATH_5_4='build/toy/?.so' lua5.4 \z
-        examples/llama/main.lua %s --dtype f32 --context 100 --top-k 1 --tokens 3 --continue %s"
+      local form = "%s=%s GPUTILE_BUNDLE_ARCH=toy_1:132 GPUTILE_DEVICE=toy:0 LUA_CPATH='build/toy/?.so' \z
+        ${LUA:-lua5.4} examples/llama/main.lua %s --dtype f32 --context 100 --top-k 1 --tokens 3 --continue %s"
       return shell.output(form:format(setting, path "llama.kernels", path(), shell.quote(text)))
     end
     on_toy("GPUTILE_RECORD", "~")

@@ -43,7 +43,8 @@ describe("gputile.h", function()
 
   it("leaves coroutines as Lua has them", function()
     local script = "tests/module/coroutines.lua"
-    assert.equal(shell.output("lua5.4 " .. script) .. "ok\n", shell.output(path "control" .. " file " .. script))
+    local plain = shell.output("${LUA:-lua5.4} " .. script)
+    assert.equal(plain .. "ok\n", shell.output(path "control" .. " file " .. script))
   end)
 
   support.each_device("a C host", function(device)

@@ -280,7 +280,7 @@ describe("a bundle", function()
   end)
 
   it("serves a second back end", function()
-    local toy = ("GPUTILE_DEVICE=toy:0 LUA_CPATH_5_4='%s/build/toy/?.so' lua5.4 -l gpu $S"):format(shell.root)
+    local toy = ("GPUTILE_DEVICE=toy:0 LUA_CPATH='%s/build/toy/?.so' ${LUA:-lua5.4} -l gpu $S"):format(shell.root)
     local line = "GPUTILE_RECORD=toy.kernels "
       .. toy
       .. " && GPUTILE_CACHE=/dev/null GPUTILE_BUNDLE=toy.kernels "
