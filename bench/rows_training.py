@@ -19,7 +19,7 @@ from contest import host_seconds
 from table import Line, at_least, at_most, row
 
 LAYERS, HEADS, WIDTH, VOCABULARY, BATCH, LENGTH = 12, 12, 768, 50257, 16, 1024
-LR, STEPS, WARM_UP = 1e-4, 13, 3
+LR, STEPS, WARM_UP, MANY_STEPS = 1e-4, 13, 3, 1000
 LOSS_TOLERANCE = 0.02
 EAGER, COMPILED = "PyTorch", "torch.compile"
 
@@ -168,4 +168,49 @@ def training(contest, device="cuda"):
         ]:
             peers = {side: figure(*results[side]) for side in (EAGER, COMPILED) if side in results}
             lines.append(Line(f"training, {title}", figure(*results[config]), unit, goal, peers, config))
+    return lines
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def memory_growth(device, as_graph):
+    """How many bytes the device's peak and the process's resident memory gain after the first tenth of the steps."""
+    found = torch.zeros(2, dtype=torch.float64)
+    with closing(State(on_gpu=device != "cpu")) as lua:
+        lua.run(f"""
+            package.path = [==[{BENCH.parent}/examples/?.lua;]==] .. package.path
+            local gpu, model, found = require "gpu", require "train.model", {lua.expression(found)}
+            gpu.use "{device}"
+            local config = {{ n_layer = 1, n_head = 2, n_embd = 128, vocab_size = 1000, n_positions = 128 }}
+            local _, train = model.trainer(model.new(config), config, "bf16", gpu.full(1, {LR}))
+            local rows, loss = gpu.randint(0, 999, {{ 8, 129 }}), gpu.zeros(1)
+            local graph = {lua.expression(as_graph)} and gpu.capture(function() train(rows, loss) end)
+            function steps(count)
+              for _ = 1, count do
+                if graph then graph:launch() else train(rows, loss) end
+                found:copy {{ loss[1], gpu.memory().peak }}
+              end
+            end""")
+        figures = []
+        for count in MANY_STEPS // 10, MANY_STEPS - MANY_STEPS // 10:
+            lua.run(f"steps({count})")
+            figures.append((*found.tolist(), resident_bytes()))
+    loss, on_device, on_host = (last - first for first, last in zip(*figures))
+    if not loss < 0:
+        raise ValueError(f"WRONG RESULT: the loss went from {figures[0][0]} to {figures[1][0]}")
+    return on_device, on_host
+
+
+@row("training-flat", "programs")
+def training_flat(contest, device="cuda:0"):
+    lines = []
+    for config in "graph", "no graph":
+        with taking_long(contest, config):
+            on_device, on_host = memory_growth(device, config == "graph")
+        # The collector and the host's allocator do not free at the same moments in every step.
+        lines.append(Line("training, growth of the device's peak", on_device / 1e6, "MB", at_most(0.1), config=config))
+        lines.append(Line("training, growth of the host's memory", on_host / 1e6, "MB", at_most(2), config=config))
     return lines

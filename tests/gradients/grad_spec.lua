@@ -437,6 +437,18 @@ describe("gpu.grad", function()
   end)
 end)
 
+describe("a backward pass on a GPU", function()
+  it("copies nothing from the host, which would wait for the step before", function()
+    local source = "local w, ids = gpu.ones { 5, 4 }, gpu.ones(3, 'i32') \z
+      gpu.grad(function() return w:take(ids, 1):cross_entropy(ids) end)(w)"
+    local output, succeeded, calls =
+      support.on_standin("env -u GPUTILE_DEVICE build/gputile -e " .. support.quote(source))
+    assert(succeeded, output)
+    assert.is_true(calls.cuLaunchKernelEx > 0)
+    assert.equal(1, calls.cuMemcpyHtoDAsync) -- the header of the records of stray indices, once
+  end)
+end)
+
 describe("gpu.differentiable", function()
   before_each(function() gpu.use "cpu" end)
 

@@ -1,6 +1,7 @@
 -- What derivatives share.
 local core = require "gpu.core"
 local gpu = require "gpu"
+local recorded = require "gpu.gradients.recorded"
 local regions = require "gpu.fusion.regions"
 
 local common = {}
@@ -80,16 +81,31 @@ function common.zeros(like, shape)
   return gpu.zeros({}, { dtype = like.dtype, device = like.device }):broadcast(shape or like.shape)
 end
 
+local TILE = 1024
+
+local count_up = gpu.kernel(
+  function(out) out:store(gpu.bid(1), ((gpu.bid(1) - 1) * TILE + gpu.arange(TILE)):astype(out.dtype)) end,
+  { name = "positions" }
+)
+
+-- gpu.arange would count in Lua, and its copy to the device would wait there for the step before.
+local counted = recorded.define(function(like, extent)
+  local out = gpu.empty(extent, { dtype = like.dtype, device = like.device })
+  if extent > 0 then count_up:launch(out:tiles(TILE), out) end
+  return out
+end)
+
 -- The positions along one axis, shaped to broadcast against an array of that rank.
 ---@param like gpu.Array on whose device they are
 ---@param extent integer
 ---@param axis integer
 ---@param rank integer
+---@param dtype string? i64 by default
 ---@return gpu.Array
-function common.positions(like, extent, axis, rank)
+function common.positions(like, extent, axis, rank, dtype)
   local shape = { table.unpack({ 1, 1, 1, 1, 1, 1, 1, 1 }, 1, rank) }
   shape[axis] = extent
-  return gpu.arange(extent, { device = like.device }):reshape(shape)
+  return counted(gpu.empty(0, { dtype = dtype or "i64", device = like.device }), extent):reshape(shape)
 end
 
 return common

@@ -101,7 +101,7 @@ layers.cross_entropy = {
   backward = function(call, logits, _, options)
     local g, labels, shift, logarithm = call.gradients[1]:unsqueeze(-1), table.unpack(call.saved)
     if (options and options.reduction or "mean") == "mean" then g = g / labels.size end
-    local classes = gpu.arange(1, logits.shape[logits.ndim], 1, { dtype = "i32", device = logits.device })
+    local classes = common.positions(logits, logits.shape[logits.ndim], 1, 1, "i32")
     local weights = (floats(logits) - shift - logarithm):exp()
     return gpu.where(classes:eq(library.as(labels, "i32"):unsqueeze(-1)), weights - 1, weights) * g
   end,
