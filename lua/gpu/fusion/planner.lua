@@ -13,6 +13,7 @@ local overlap = regions.overlap
 local MOST_VALUES, MOST_ARRAYS, MOST_PARAMETERS = 200, 60, 460 -- in one kernel
 local MOST_REPEATED_WORK = 100 -- beyond this, the code would take too long to compile
 local NEIGHBOURS = 6 -- the later steps that a node may join although they do not read it
+local LARGE_PRODUCT = 1 << 23 -- in results
 local MOST_USES = 64 -- that are remembered of a buffer that changes, so that planning takes linear time
 
 -- In simple operations: moving a byte, and launching.
@@ -185,7 +186,7 @@ local function store(node, value, joining, is_overwritten)
   note("writers", group, target, value)
 end
 
--- Whether a product could store the node's result in place of its own, at no cost. It joins no group that reduces.
+-- Whether a product could store the node's result in place of its own, at no cost.
 ---@param node fusion.Node
 ---@return boolean
 local function could_end_product(node)
@@ -197,6 +198,18 @@ local function could_end_product(node)
     end
   end
   return false
+end
+
+-- Whether the group could be a product's epilogue too. The tensor cores wait for that, so for a large product a kernel
+-- of its own is faster at anything but simple operations.
+---@param group fusion.Group
+---@param size integer
+---@return boolean
+local function suits_product(group, size)
+  for _, node in ipairs(size >= LARGE_PRODUCT and group.device ~= "cpu" and group.nodes or {}) do
+    if node.own_work > 1 then return false end
+  end
+  return #group.reductions == 0
 end
 
 -- Has the first group that reads the result compute it, and store it too.
@@ -213,7 +226,9 @@ local function join_reader(node)
   local group, value =
     first.step, --[[@as fusion.Group]]
     first.value --[[@as fusion.Value]]
-  if #group.reductions > 0 and could_end_product(node) then return false, "it joins the product before it instead" end
+  if could_end_product(node) and not suits_product(group, node.size) then
+    return false, "it joins the product before it instead"
+  end
   local place = node.kind ~= "scatter" and group:place_in(value.access, target)
   if not (place and group:covers_grid(place)) then
     return false, "its result is stored, and the next kernel reads it shifted, in part or broadcast"
