@@ -52,6 +52,17 @@ local function shape_of(left, right)
   return left[#left] == right[#right - 1] and shape or nil
 end
 
+-- A narrow float decides the result's dtype, but must not round the integers that it meets before they are summed.
+---@param dtype string in which the operands meet
+---@param other string that of an operand which has another, if one has
+---@return gpu.Summing
+local function summing_of(dtype, other)
+  local summing = plans.summings[dtype]
+  if not operands.widened[dtype] or not summing.is_float or not other:find "^[iu]" then return summing end
+  local holder = core.element_bytes[other] > 1 and "f32" or summing.result
+  return setmetatable({ result = summing.result }, { __index = plans.summings[holder] })
+end
+
 -- What follows from the operands' layouts.
 ---@class gpu.MatmulRecipe
 ---@field shape integer[]
@@ -82,7 +93,7 @@ local function new_recipe(a, b, tf32)
     rows = rows * full[axis]
   end
   local dtype = a.dtype == b.dtype and a.dtype or operands.dtypes(gpu.maximum, false, a, b)[1]
-  local recipe = { shape = shape, summing = plans.summings[dtype] }
+  local recipe = { shape = shape, summing = summing_of(dtype, a.dtype == dtype and b.dtype or a.dtype) }
   if rows == 0 or full[#full] == 0 then return recipe end
 
   -- With one right operand, the batch is only more rows.

@@ -100,6 +100,20 @@ describe("gpu.matmul", function()
     assert.same({ "f32", { { 75 } } }, { c.dtype, c:totable() })
   end)
 
+  it("does not round integers to the narrow float that they meet", function()
+    for _, case in ipairs {
+      { "f8e5m2", "i8", 100, -90, "bf16" },
+      { "bf16", "i32", 1001, -1000, "bf16" },
+      { "f16", "i32", 70000, -69000, "f16" },
+    } do
+      local floats, integers, x, y, result = table.unpack(case)
+      local a, b = gpu.ones({ 1, 2 }, floats), gpu.array({ { x }, { y } }, integers)
+      for _, c in ipairs { gpu.matmul(a, b), gpu.matmul(b:transpose(), a:transpose()) } do
+        assert.same({ result, { { x + y } } }, { c.dtype, c:totable() })
+      end
+    end
+  end)
+
   it("gives zeros for an empty sum, and nothing for an empty side", function()
     assert.same({ { 0, 0 } }, gpu.matmul(gpu.empty { 1, 0 }, gpu.empty { 0, 2 }):totable())
     assert.same({ 0, 2 }, gpu.matmul(gpu.empty { 0, 3 }, gpu.empty { 3, 2 }).shape)
