@@ -9,6 +9,7 @@ local plans = {}
 local cdiv = gpu.cdiv
 
 local SHORTEST_PART, MOST_PARTS = 512, 32 -- keys and blocks of split-K, where nothing has been measured
+local LONGEST_SUM = 1 << 14 -- keys, beyond which a running sum would drift by more than f32's users expect
 local WIDEST_USUAL, MOST_KEPT = 256, 256
 
 ---@class gpu.AttentionSizes
@@ -166,6 +167,7 @@ local function choose(id, dtype, sizes, has_length)
   local band = sizes.demands and sizes.demands.band or 0
   local possible = (band > 0 and math.min(band, sizes.keys) or sizes.keys) // SHORTEST_PART
   local parts = possible > 2 and math.min(device.multiprocessors // blocks, possible, MOST_PARTS) or 1
+  if not half then parts = math.max(parts, math.min(possible * SHORTEST_PART // LONGEST_SUM, MOST_PARTS)) end
   return plans.make(sizes, half and not one_query and id ~= "cpu" and "mma" or "fma", tile, group, math.max(parts, 1))
 end
 

@@ -307,6 +307,12 @@ describe("gpu.attention", function()
     assert.same({ 1, 1 }, { select(2, quickest(sizes, 132)) })
   end)
 
+  it("does not drift over very many keys", function()
+    local keys = support.standin and 1 << 16 or 1 << 19
+    local values = gpu.full({ 1, 1, keys, 4 }, 0.1)
+    assert.near(0.1, gpu.attention(gpu.zeros { 1, 1, 1, 4 }, gpu.zeros { 1, 1, keys, 4 }, values)[1][1][1][1], 3e-5)
+  end)
+
   it("names what does not fit", function()
     gpu.use "cpu"
     local x = gpu.zeros { 1, 2, 3, 4 }
