@@ -98,6 +98,13 @@ support.each_device("gpu.fuse", function(device)
     end
   end)
 
+  it("stores a costly plane where computing it for each tile would cost more than a launch", function()
+    local x, plane = gpu.zeros { 4, 4, 64, 128 }, gpu.full({ 64, 128 }, 0.5)
+    local got = in_launches(device == "cpu" and 2 or 1, function() return x + plane:exp():sin():tanh() end)
+    local power = math.exp(2 * math.sin(math.exp(0.5)))
+    assert.near((power - 1) / (power + 1), got[4][3][64][7], 1e-6)
+  end)
+
   it("has shifted slices share their loads", function()
     local u = small({ 19, 45 }, "f32")
     local U = u:totable()

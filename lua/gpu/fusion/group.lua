@@ -202,7 +202,7 @@ function Group:covers_grid(access)
 end
 
 -- How many times the group would compute the value. One that is broadcast is computed again for each tile, and tiles
--- are long along the last axis.
+-- are long along the last axis, and flat along those that come before a large plane.
 ---@param access fusion.Access
 ---@return number
 function Group:evaluations(access)
@@ -213,10 +213,13 @@ function Group:evaluations(access)
       moves[along] = true
     end
   end
-  for _, axis in ipairs(self.axes) do
+  local left = 4096
+  for k = #self.axes, 1, -1 do
+    local axis, is_last = self.axes[k], k == #self.axes
     local extent = axis == self.part_axis and 1 or self.extents[axis]
-    local side = self.reduced[axis] and extent or axis == self.axes[#self.axes] and 512 or 8
+    local side = self.reduced[axis] and extent or is_last and 512 or math.min(left, 8)
     count = count * (moves[axis] and extent or math.max(extent / side, 1))
+    if is_last or not self.reduced[axis] then left = math.max(left / math.min(math.max(extent, 1), 512), 1) end
   end
   return count
 end
