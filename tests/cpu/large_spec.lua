@@ -202,6 +202,20 @@ describe("a large array on the CPU", function()
     end
   end)
 
+  it("gives up the elements that each line's own indices name", function()
+    for _, shape in ipairs { { 450, 90, 1 }, { 11, 40, 107 }, { 30, 1500, 1 } } do
+      local x = random(shape, "f32")
+      local indices = random({ shape[1], shape[2] * 5 // 6, shape[3] }, "i64", nil, shape[2] - 1) + 1
+      local values, want = flat(x), flat(indices)
+      for i, index in ipairs(want) do
+        want[i] = values[((i - 1) // (#want // #x) * shape[2] + index - 1) * shape[3] + (i - 1) % shape[3] + 1]
+      end
+      assert_elements(want, x:take_along(indices, 2), name_of(x))
+      indices[#x][indices.shape[2]][shape[3]] = math.mininteger
+      assert.error_matches(function() x:take_along(indices, 2) end, "an index is outside 1 to " .. shape[2])
+    end
+  end)
+
   it("gives up a few of its slices, whatever the order of its axes", function()
     for _, order in ipairs { { 3, 1, 2, 4 }, { 4, 2, 3, 1 }, { 1, 4, 3, 2 } } do
       local x = random({ 6, 5, 33, 70 }, "f16", order)

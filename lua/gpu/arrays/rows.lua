@@ -203,7 +203,9 @@ local function launch(how, kernels, out, x, ...)
   local count, width = table.unpack(x.shape)
   if cpu_tiles.pay(x.size, x) and width <= WIDEST_ON_CPU then
     local side = cpu_tiles.row_side(width, WIDEST_ON_CPU)
-    local shape = { cpu_tiles.rest(count, 2 * cpu_tiles.AREA, side), side }
+    -- What is done once for each tile takes many small steps.
+    local area = math.min(math.max(x.size // 16, 2 * cpu_tiles.AREA), 8 * cpu_tiles.AREA)
+    local shape = { cpu_tiles.rest(count, area, side), side }
     return kernels.on_cpu(shape):launch(gpu.cdiv(count, shape[1]), side == width, out, x, shape, ...)
   end
   local limits = x.dtype == "f64" and F64 or USUAL

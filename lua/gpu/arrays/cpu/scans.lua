@@ -6,7 +6,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local FEW_STEPS, MOST_STEPS, LEAST_BLOCKS = 32, 512, 4
 
-local kernel_for = tiles.kernels(function(outs, xs, how, shape)
+local kernel_for = tiles.kernels(function(outs, xs, how, shape, goes_on)
   how = lines.typed(how)
   local i, j = gpu.bid(1), gpu.bid(2)
   local function scanned(step)
@@ -25,6 +25,7 @@ local kernel_for = tiles.kernels(function(outs, xs, how, shape)
     return totals
   end
   local totals = stored(1, scanned(1))
+  if not goes_on then return end
   for step = 2, gpu.cdiv(xs[1].shape[2], shape[2]) do
     totals = stored(step, lines.combine(how, totals, scanned(step)))
   end
@@ -41,6 +42,6 @@ return function(outs, xs, how)
   -- Blocks that share a line do twice the work.
   local is_few = grid[1] * grid[3] < math.min(LEAST_BLOCKS, gpu.cdiv(operands.devices.cpu.multiprocessors, 2))
   if grid[2] > (is_few and FEW_STEPS or MOST_STEPS) then return false end
-  kernel_for(shape):launch({ grid[1], grid[3] }, outs, xs, how, shape)
+  kernel_for(shape):launch({ grid[1], grid[3] }, outs, xs, how, shape, grid[2] > 1)
   return true
 end

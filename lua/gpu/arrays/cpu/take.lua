@@ -38,8 +38,12 @@ local function take_folded(out, x, indices)
   end
   -- Rows go from array to array, so that only their offsets need room in the cache.
   local row = indices.ndim > 1 and 1 or inner > 1 and inner or outer > 1 and count or 1
-  local area = tiles.power_within(math.min(row, 16)) * tiles.AREA // 2
+  local area = math.max(tiles.power_within(math.min(row, 16)) // 2, 1) * tiles.AREA
   local shape, grid = tiles.of_lines(outer, count, inner, area, LONG_ROW)
+  -- Indices are read where they lie only if their rows are long, or have no padding.
+  if indices.ndim > 1 and inner <= LONG_ROW then
+    shape[3], shape[2] = inner, inner == 1 and count <= LONG_ROW and count or shape[2]
+  end
   kernel_for(shape):launch(grid, out, x, indices, shape)
 end
 
