@@ -185,6 +185,12 @@ support.each_device("the derivatives of the norms", function()
     if gpu.device().id == "cpu" then compare("rms_norm", gpu.randn { 1, 140000 }, 1e-5, 1e-4) end
   end)
 
+  it("are the same when a call comes again and again", function()
+    for _ = 1, 4 do
+      compare("layer_norm", gpu.randn { 7, 24 }, 0, 1e-4)
+    end
+  end)
+
   it("follow it where the squares are out of range, or the mean hides the spread", function()
     compare("layer_norm", gpu.randn { 3, 24 } * 1e25, 0, 1e-4, 1e25)
     compare("layer_norm", gpu.randn { 3, 24 } * 1e-25, 0, 1e-4, 1e-25)

@@ -208,8 +208,8 @@ local function find_in_place(group, loads)
     is_stored[store.value.buffer] = true
   end
   for _, store in ipairs(group.stores) do
-    local to = not store.buffer and store.value.buffer
-    for _, load in ipairs(to and to.is_new and loads or {}) do
+    local to = store.value.buffer
+    for _, load in ipairs(to.is_new and not store.buffer and loads or {}) do
       local from = load.buffer
       local is_alike = from.is_new and from.dtype == to.dtype and regions.size(from.shape) == regions.size(to.shape)
       local is_read_once = #group.loads[from] == 1 and not is_stored[from]

@@ -17,6 +17,7 @@ common.DEEPEST_TABLE = 4 -- among the arguments of a call
 ---@field high integer
 ---@field is_row_major boolean
 ---@field serial integer? of the buffer, if there is one yet
+---@field gradient gpu.Array? of a parameter, at the end
 
 -- Whether two regions of one memory may share a byte.
 ---@param a gradients.Region

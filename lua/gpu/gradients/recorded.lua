@@ -14,7 +14,7 @@ local functions = {}
 ---@return function
 function recorded.define(f)
   local number = #functions + 1
-  functions[number] = f
+  functions[number] = core.with_recipes(f)
   return function(...) return core.backward(number, ...) end
 end
 
