@@ -55,6 +55,18 @@ support.each_device("a repeated call", function(device)
     end
   end)
 
+  it("copies between the views that it is given each time, and still refuses what does not fit", function()
+    for time = 1, TIMES do
+      local whole, x = counting(9, 2, time)
+      whole:slice(1, time + 2, time + 3):copy(whole:slice(1, 1, 2):transpose())
+      assert.same({ { x[1][1], x[2][1] }, { x[1][2], x[2][2] } }, whole:slice(1, time + 2, time + 3):totable())
+      local wide, narrow = gpu.array({ time, time == TIMES and 300 or 7 }, "i32"), gpu.zeros(2, "u8")
+      assert.same({ time, time == TIMES and 44 or 7 }, wide:astype("u8"):totable())
+      local fits = pcall(function() narrow:copy(wide):totable() end)
+      assert.equal(time < TIMES, fits)
+    end
+  end)
+
   it("reads data anew, and writes to out=", function()
     for time = 1, TIMES do
       local a, out = gpu.full(5, time), gpu.zeros(5)

@@ -147,15 +147,21 @@ function elementwise.launch(name, f, edges, count, ...) launch_aligned(name, f, 
 
 local function identity(x) return x end
 
+-- Choosing a CPU's box takes as long as copying a hundred thousand elements, so there the launch is remembered.
+---@param copy fun(to: gpu.Array, from: gpu.Array)
+---@return fun(to: gpu.Array, from: gpu.Array)
+local function remembered_on_cpu(copy)
+  local remembered = core.with_recipes(copy, true)
+  return function(to, from) (to.device == "cpu" and remembered or copy)(to, from) end
+end
+
 -- Between arrays of one shape on one device that do not overlap, of any strides and dtypes. An integer must fit.
----@param to gpu.Array
----@param from gpu.Array
-function elementwise.copy(to, from) elementwise.launch("copy", identity, "zeros", 1, to, from) end
+elementwise.copy = remembered_on_cpu(function(to, from) elementwise.launch("copy", identity, "zeros", 1, to, from) end)
 
 -- Likewise, as astype.
----@param to gpu.Array
----@param from gpu.Array
-function elementwise.convert(to, from) elementwise.launch("copy", gpu.astype, "zeros", 1, to, from, to.dtype) end
+elementwise.convert = remembered_on_cpu(
+  function(to, from) elementwise.launch("copy", gpu.astype, "zeros", 1, to, from, to.dtype) end
+)
 
 -- An array for each result of f: new ones, or those that `out` names.
 ---@param name string
