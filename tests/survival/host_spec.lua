@@ -8,9 +8,7 @@ local WORKLOAD = "tests/survival/workload.lua"
 
 support.each_device("a host", function(device)
   local function survivor(words, source)
-    -- The workload pins memory, for which each of the CPU's hundreds of trials would make a context on a GPU.
-    local hiding = device == "cpu" and "CUDA_VISIBLE_DEVICES=" or ""
-    local command = ("%s GPUTILE_DEVICE=%s build/survivor %s"):format(hiding, device, words)
+    local command = ("GPUTILE_DEVICE=%s build/survivor %s"):format(device, words)
     return shell.output(command, source or shell.read(WORKLOAD))
   end
   local function run(source, environment)

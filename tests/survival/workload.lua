@@ -10,8 +10,9 @@ local kernel = gpu.kernel(function(x, trips)
   x:store(1, sum + sum:mean())
 end)
 
-local staged <close> = gpu.array({ 1, 2, 3, 4 }, { device = "cpu", pinned = true })
+-- Pinning starts a GPU's driver, which would take minutes over the CPU's hundreds of trials.
 local a <close> = gpu.empty(4)
+local staged <close> = gpu.array({ 1, 2, 3, 4 }, { device = "cpu", pinned = a.device ~= "cpu" })
 local stream <close> = gpu.stream()
 stream:run(a.copy, a, staged)
 kernel:launch(1, a, 2)
