@@ -128,7 +128,7 @@ static Strided row_major_view(lua_State *L, DType dtype, int rank, const int64_t
 static Array *allocate(lua_State *L, Device *device, Device *pinner, const Strided *view) {
   size_t bytes = (size_t)(strided_size(view) * dtype_bytes(view->dtype));
   Array *array = array_push(L, view);
-  collect_if_due(L, device);
+  if (!is_running_plan(module_of_device(device))) collect_if_due(L, device);
   // The host's memory is promised before it exists, so waiting for an allocation to fail there would be too late.
   if (device->used + bytes > device->memory) collect_garbage(L, device);
   Error error;

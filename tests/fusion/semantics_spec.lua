@@ -340,6 +340,20 @@ support.each_device("a fused function", function(device)
     assert.is_false(collectgarbage "isrunning")
   end)
 
+  it("collects the results of earlier calls, but does not look for garbage while a plan runs", function()
+    local x = gpu.zeros({}, { dtype = "u8", device = "cpu" }):broadcast(150 << 20)
+    local copies = gpu.fuse(function() return x:clone(), x:clone() end)
+    local function used() return gpu.memory("cpu").used end
+    copies()
+    collectgarbage()
+    local before, weak = used(), setmetatable({ {} }, { __mode = "v" })
+    copies()
+    assert.is_table(weak[1])
+    copies()
+    assert.is_true(used() - before < 3 * x.size)
+    collectgarbage()
+  end)
+
   it("records a cat of any number of arrays", function()
     local x, expected = gpu.ones { 2, 1 }, {}
     local function joined(last)

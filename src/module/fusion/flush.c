@@ -204,6 +204,8 @@ static void store(lua_State *L, Record *record, Slot *slot, const Array *memory)
 
 static int run(lua_State *L) {
   Record *record = lua_touserdata(L, 2);
+  for (int i = 0; i < record->numbered.count; i++)
+    collect_if_due(L, record->slots.items[record->numbered.items[i]].device);
   push_anchors(L, record);
   lua_pushvalue(L, ARRAYS);
   lua_replace(L, 2);

@@ -15,6 +15,8 @@ extern const luaL_Reg replay_functions[];
 // Replaces the operation's C function, on top of the stack, with one that records it inside a fused function.
 void make_recordable(lua_State *L, const Operation *operation);
 bool is_recording(const Module *module);
+// A plan frees its own temporary arrays, so garbage is looked for only before it starts.
+bool is_running_plan(const Module *module);
 // Has operations run at once until the matching resume. NULL is allowed.
 void record_pause(struct Record *record);
 void record_resume(struct Record *record);

@@ -21,6 +21,8 @@ void *list_grown(lua_State *L, void *items, int *capacity, int needed, size_t it
 
 bool is_recording(const Module *module) { return module->record && !module->record->pauses; }
 
+bool is_running_plan(const Module *module) { return module->record && module->record->is_running; }
+
 void record_pause(Record *record) {
   if (record) record->pauses++;
 }
