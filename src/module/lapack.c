@@ -52,16 +52,21 @@ static const char *const SYMBOLS[] = {"dgetrf_", "dgetrs_", "dpotrf_", "dgeqrf_"
 
 // OpenBLAS maps a buffer of 128 MiB for each caller. It retries for ever if that fails, and prints or exits if callers
 // outnumber its table of them. So the states of a process take turns, and each first sees that there is room.
-enum { ROOM_FOR_BUFFER = 160 << 20 };
+// 0.3.29 maps one as it loads, too.
+enum { ROOM_FOR_BUFFER = 160 << 20, ROOM_FOR_LIBRARY = 48 << 20 };
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 
 static void take_turn(void) { pthread_mutex_lock(&turn); }
 static void end_turn(void) { pthread_mutex_unlock(&turn); }
 static void fork_between_turns(void) { pthread_atfork(take_turn, end_turn, end_turn); }
 
-static bool has_room(void) {
-  void *room = mmap(NULL, ROOM_FOR_BUFFER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return room != MAP_FAILED && !munmap(room, ROOM_FOR_BUFFER);
+static bool has_room(int bytes) {
+  void *room = mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && !munmap(room, (size_t)bytes);
+}
+
+static _Noreturn void fail_for_room(lua_State *L, int bytes) {
+  fail(L, "out of memory on the CPU: OpenBLAS needs %d MiB of address space", bytes >> 20);
 }
 
 // As it loads, OpenBLAS starts a thread for each processor that the caller may use, and ends the process if it cannot.
@@ -82,6 +87,7 @@ static void *load_openblas(void) {
 // lapack.open(): true, or nil and the reason. The other functions need it to have succeeded.
 static int lapack_open(lua_State *L) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (!has_room(ROOM_FOR_LIBRARY + ROOM_FOR_BUFFER)) fail_for_room(L, ROOM_FOR_LIBRARY + ROOM_FOR_BUFFER);
   void *handle = load_openblas(), *addresses[COUNT_OF(SYMBOLS)];
   _Static_assert(sizeof addresses == sizeof(Lapack), "a symbol for each function");
   for (int i = 0; i < COUNT_OF(SYMBOLS); i++) {
@@ -381,14 +387,14 @@ static int run_batch(lua_State *L) {
   push_workspace(L, routine, &job);
 
   take_turn();
-  bool fits = has_room();
+  bool fits = has_room(ROOM_FOR_BUFFER);
   for (int64_t k = 0; fits && k < failed->shape[0]; k++) {
     failed->data[k] = (char)!run_one(routine, &job);
     for (int i = 0; i < MOST_STACKS; i++)
       if (job.matrices[i].data) job.matrices[i].data += size_of(job.matrices[i]);
   }
   end_turn();
-  if (!fits) fail(L, "out of memory on the CPU: OpenBLAS needs %d MiB of address space", ROOM_FOR_BUFFER >> 20);
+  if (!fits) fail_for_room(L, ROOM_FOR_BUFFER);
   return 0;
 }
 
