@@ -11,8 +11,9 @@ launch.obstacle = support.sanitized and "Open MPI does not run under the sanitiz
 
 -- They talk over loopback alone, and share however few cores there are.
 local MPIRUN = "timeout 300 mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 \z
-  --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1 \z
-  --mca odls_base_sigkill_timeout 0"
+  --mca btl self,tcp --mca btl_tcp_if_include lo --mca mpi_yield_when_idle 1 --mca odls_base_sigkill_timeout 0"
+-- The launcher of Open MPI 5 refuses this, and on one machine has no other launcher to talk to.
+if shell.run("mpirun --version"):find "%) [34]%." then MPIRUN = MPIRUN .. " --mca oob_tcp_if_include lo" end
 
 -- The shell's words for `count` ranks of the interpreter. NCCL lets ranks share a GPU if it takes them for machines.
 ---@param count integer
