@@ -24,7 +24,7 @@ $(LATER_GOALS): deps ; @:
 
 else
 
-CFLAGS ?= -O2 -g
+CFLAGS ?= $(if $(filter demo,$(DEPS_FOR)),-O2,-O2 -g)
 LIBFLAG ?= -shared
 PKG_CONFIG ?= pkg-config
 # A cross-compiler knows its own.
