@@ -1,6 +1,7 @@
 -- Chooses the tiles of a matrix product on the CPU. Times are in multiply-adds of the dtype, about 100,000 of f32 to a
 -- microsecond.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 
 local cdiv = gpu.cdiv
@@ -19,15 +20,6 @@ local STRAGGLING = 0.2 -- the share of a block's time by which the last core is 
 
 -- Operands are read where they lie, so tiles may be as large as any. Those that are converted must stay in the cache.
 local AREA, CONVERTED_AREA, LARGEST_RESULT = 1 << 18, 1 << 16, 512 << 10
-
--- The least power of two from `least` to `most` that covers the extent.
----@return integer
-local function covering(extent, least, most)
-  while least < extent and least < most do
-    least = 2 * least
-  end
-  return least
-end
 
 ---@param product gpu.Product
 ---@param rows integer

@@ -2,6 +2,7 @@
 --
 -- An axis that nothing reduces is divided among the blocks. A reduced one is held whole in a tile, or else a loop steps
 -- along it. A kernel may have several loops, one after the other, but they all run along the same axes.
+local covering = require "gpu.arrays.covering"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
@@ -47,14 +48,6 @@ local TILES_A_CORE = 8
 local function limits_of(device)
   local units = operands.devices[device].multiprocessors
   return device == "cpu" and ON_CPU or ON_GPU, units
-end
-
-local function power_covering(extent)
-  local side = 1
-  while side < extent do
-    side = 2 * side
-  end
-  return side
 end
 
 -- The dtype in which a reduction combines elements.
@@ -121,7 +114,7 @@ local function held_with(extents, reducings, looped)
     for _, axis in ipairs(reducing.axes) do
       shared = shared + (in_loop[axis] and 1 or 0)
       if not (in_loop[axis] or seen[axis]) then
-        seen[axis], held = true, held * power_covering(extents[axis])
+        seen[axis], held = true, held * covering(extents[axis])
       end
     end
     if shared > 0 and (shared < #looped or reducing.is_whole) then return nil end
@@ -206,7 +199,7 @@ end
 local function side_for(group, chosen, axis, most)
   local extent = group.extents[axis]
   most = cpu_tiles.power_within(most)
-  if not chosen.fits then return min(power_covering(extent), most) end
+  if not chosen.fits then return min(covering(extent), most) end
   return (axis == chosen.order[#chosen.order] and cpu_tiles.row_side or cpu_tiles.side)(extent, most)
 end
 
@@ -295,7 +288,7 @@ end
 local function for_streaming(group, chosen, limits, loads, units)
   local order, sides = chosen.order, chosen.sides
   local innermost, on_gpu = order[#order], limits == ON_GPU
-  local run = group.reduced[innermost] and 1 or min(power_covering(group.extents[innermost]), limits.run)
+  local run = group.reduced[innermost] and 1 or min(covering(group.extents[innermost]), limits.run)
   local work = work_each(group, loads)
   if wants_loop(group, limits, run, work) then
     chosen.looped = set_of(loop_for(group.extents, reducings_of(group)) or {})
@@ -387,7 +380,7 @@ local function for_repeating(group, chosen, limits, looped, units)
       local is_short = not group.reduced[axis] and extents[axis] <= SHORT
       sides[axis] = axis == lead and side_for(group, chosen, axis, longest) or is_short and extents[axis] or 1
       left, grid[#grid + 1] =
-        left // power_covering(sides[axis]), sides[axis] == 1 and not group.reduced[axis] and axis or nil
+        left // covering(sides[axis]), sides[axis] == 1 and not group.reduced[axis] and axis or nil
       blocks = blocks * (group.reduced[axis] and 1 or cdiv(extents[axis], sides[axis]))
     end
   end
@@ -422,7 +415,7 @@ function tiles.choose(group, loads, read, written)
     or for_streaming(group, chosen, limits, loads, units)
   local area = 1
   for _, side in pairs(chosen.sides) do
-    area = area * power_covering(side)
+    area = area * covering(side)
   end
   local innermost = chosen.order[#chosen.order]
   if limits == ON_GPU and work >= MUCH_WORK and (group.extents[innermost] | chosen.sides[innermost]) % VECTOR == 0 then
