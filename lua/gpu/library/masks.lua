@@ -15,21 +15,23 @@ local count_chosen = gpu.kernel(function(counts, mask)
 end, { name = "count_chosen" })
 
 -- `ends` has the count of chosen elements up to the end of each tile. With no values, it writes their places.
-local compact = gpu.kernel(function(out, mask, ends, values)
+local compact = gpu.kernel(function(out, mask, ends, values, first)
   local i = gpu.bid(1)
   local chosen = mask:load(i, TILE, { pad = 0 })
   local ranks = chosen:astype("i32"):scan(1, function(a, b) return a + b end, 0)
   local tile = values and values:load(i, TILE, { pad = 0 })
-  if not values then tile = (i - 1) * TILE + gpu.arange(TILE):astype "i64" end
+  if not values then tile = (first + (i - 1) * TILE + gpu.arange(0, TILE - 1):astype "i64"):astype(out.dtype) end
   out:scatter(ends:gather(i - 1, { pad = 0 }) + ranks:astype "i64", tile, { mask = chosen })
 end, { name = "compact" })
 
 -- The values where the mask is true, in row-major order; with none, the places in the flattened mask.
 ---@param mask gpu.Array
 ---@param values gpu.Array? of the mask's shape
+---@param first integer? the number of the first place, 1 by default
+---@param dtype string? of the places, i64 by default
 ---@return gpu.Array
-function masks.compacted(mask, values)
-  local placement = { dtype = values and values.dtype or "i64", device = mask.device }
+function masks.compacted(mask, values, first, dtype)
+  local placement = { dtype = values and values.dtype or dtype or "i64", device = mask.device }
   if mask.size == 0 then return gpu.empty(0, placement) end
   mask = common.flat(mask)
   local blocks = gpu.cdiv(#mask, TILE)
@@ -37,7 +39,7 @@ function masks.compacted(mask, values)
   count_chosen:launch(blocks, counts, mask)
   local ends <close> = counts:cumsum(1)
   local out = gpu.empty(ends[blocks], placement)
-  if #out > 0 then compact:launch(blocks, out, mask, ends, values and common.flat(values)) end
+  if #out > 0 then compact:launch(blocks, out, mask, ends, values and common.flat(values), first or 1) end
   return out
 end
 

@@ -138,7 +138,7 @@ local function distinct_by_table(x)
   for _, part in ipairs { x:slice(1, 1, -1, #x // SAMPLE | 1), x } do
     set_flags:launch(gpu.cdiv(#part, FLAGGED), flags, part, least)
   end
-  return (masks.compacted(flags) - 1 + least):astype(x.dtype)
+  return masks.compacted(flags, nil, least, x.dtype)
 end
 
 -- ---- The unique functions
@@ -182,6 +182,7 @@ for _, name in ipairs { "unique", "unique_values", "unique_counts", "unique_inve
     local tabled = may_table and distinct_by_table(x.dtype == "bool" and line:astype "u8" or line)
     if tabled then return common.as(tabled, x.dtype) end
     local sorted, order, is_first = runs(name, line)
+    local _ <close> = sorted
     local values = masks.compacted(is_first, sorted)
     if name == "unique_counts" then return values, counts_of(is_first) end
     if name == "unique_inverse" then return values, inverse_of(x, order, is_first) end
