@@ -255,6 +255,24 @@ describe("a large array on the CPU", function()
     end
   end)
 
+  it("is sorted by counting if its keys are bytes, along any axis and for the top many too", function()
+    local length = 140001
+    local x = ((gpu.arange(2 * length) * 7919) % 251 - 125):astype("i8"):reshape { length, 2 }
+    local values, places = x:transpose()[2]:totable(), {}
+    for value = 125, -125, -1 do
+      places[value] = {}
+    end
+    for i, value in ipairs(values) do
+      table.insert(places[value], i)
+    end
+    local order = {}
+    for value = 125, -125, -1 do
+      table.move(places[value], 1, #places[value], #order + 1, order)
+    end
+    assert_elements(order, select(2, x:sort(1, { descending = true })):transpose()[2], "all")
+    assert_elements(table.move(order, 1, 90000, 1, {}), select(2, x:topk(90000, 1)):transpose()[2], "the top")
+  end)
+
   it("is sorted stably, and gives its top few or many", function()
     local long, wide = random({ 140001 }, "f32", nil, 1 << 20), random({ 2, 17000 }, "i64", nil, 1 << 50)
     for _, x in ipairs { long, wide, random({ 66000, 2 }, "f16"), table.unpack(arrays()) } do

@@ -8,6 +8,7 @@ local tiles = require "gpu.arrays.cpu.tiles"
 
 local cdiv = gpu.cdiv
 local RUN, SIFTED, MERGED = 1 << 16, 1 << 14, 1 << 12 -- the sides of tiles
+local KEYS, DEALT = 256, 512 -- the values of a byte, and the elements that are moved at once
 local PAD = { pad = 0 }
 local FEW = 8 -- a tile that is sifted is at least so many times what is kept of it
 
@@ -29,9 +30,10 @@ local sorter_for = tiles.kernels(function(to, from, shape, descending, kept, cou
   store(to.indices, from.indices and from.indices:gather(at, { pad = 0 }) or positions)
 end, "sort_tiles")
 
+local function own_line(x) return x[gpu.bid(2)]:transpose()[gpu.bid(3)] end
+
 -- Each block finds which elements of two runs make up its stretch of their merger.
 local merge = gpu.kernel(function(to, from, descending, run)
-  local function own_line(x) return x[gpu.bid(2)]:transpose()[gpu.bid(3)] end
   local line, passed = own_line(from.values), (gpu.bid(1) - 1) * MERGED
   local before = passed // (2 * run) * (2 * run)
   local middle, last = math.min(before + run, #line), math.min(before + 2 * run, #line)
@@ -65,6 +67,52 @@ local merge = gpu.kernel(function(to, from, descending, run)
   own_line(to.values):store(gpu.bid(1), op.take_along(values, places, 1))
   own_line(to.indices):store(gpu.bid(1), op.take_along(parts_of(from.indices), places, 1))
 end, { name = "merge_runs" })
+
+-- ---- Keys of one byte are so few that all their runs can be merged at once.
+
+local function byte_of(values, descending) return (order.key(values, descending) & KEYS - 1):astype "i32" end
+
+-- For each key, and one past the last, how many of a run's keys are less.
+local find_starts = gpu.kernel(function(starts, values, descending)
+  local run = own_line(values):slice(1, (gpu.bid(1) - 1) * RUN + 1, gpu.bid(1) * RUN)
+  local keys, count, step = gpu.arange(0, KEYS, 1, "i32"), gpu.zeros(KEYS + 1, "i64"), RUN
+  while step > 0 do
+    local is_less = byte_of(run:gather(count + step, PAD), descending):lt(keys) & (count + step):le(#run)
+    count, step = gpu.where(is_less, count + step, count), step // 2
+  end
+  starts[gpu.bid(2)][gpu.bid(3)][gpu.bid(1)]:store(1, count)
+end, { name = "find_starts" })
+
+-- An element moves past the lesser keys of later runs, and the lesser and equal ones of earlier runs.
+local deal = gpu.kernel(function(to, from, starts, descending)
+  local own, passed = gpu.bid(1), gpu.zeros(KEYS, "i64")
+  starts = starts[gpu.bid(2)][gpu.bid(3)]
+  for run = 1, #starts do
+    if run ~= own then passed = passed + starts[run]:load_at(run < own and 2 or 1, KEYS, PAD) end
+  end
+  for key = 1, KEYS do
+    local first, last, before = starts[own][key] + 1, starts[own][key + 1], passed[key]
+    for _, field in ipairs { "values", "indices" } do
+      local source, target = own_line(from[field]), own_line(to[field]):slice(1, 1, before + last)
+      for place = first, last, DEALT do
+        target:store_at(before + place, source:load_at((own - 1) * RUN + place, DEALT, PAD), { outside = "drop" })
+      end
+    end
+  end
+end, { name = "deal_runs" })
+
+---@param to gpu.Entries
+---@param runs gpu.Entries
+---@param descending boolean
+local function merge_bytes(to, runs, descending)
+  local outer, length, inner = table.unpack(runs.values.shape)
+  local grid = { cdiv(length, RUN), outer, inner }
+  local starts <close> = gpu.empty({ outer, inner, grid[1], KEYS + 1 }, { dtype = "i64", device = "cpu" })
+  find_starts:launch(grid, starts, runs.values, descending)
+  deal:launch(grid, to, runs, starts, descending)
+end
+
+-- ---- On the host
 
 ---@param like gpu.Array
 ---@param length integer
@@ -110,6 +158,10 @@ local function sort(to, from, descending)
   if length <= RUN then return sort_tiles(to, from, tiles.side(length, RUN), descending, wanted) end
   local runs, run = scratch(from.values, length), RUN
   sort_tiles(runs, from, RUN, descending, RUN)
+  if order.key_bits(from.values.dtype) == 8 then
+    merge_bytes(to, runs, descending)
+    return release(runs)
+  end
   while run < length do
     local merged = 2 * run >= length and to or scratch(from.values, length)
     local outer, count, inner = table.unpack(merged.values.shape)
