@@ -84,7 +84,7 @@ local find_starts = gpu.kernel(function(starts, values, descending)
 end, { name = "find_starts" })
 
 -- An element moves past the lesser keys of later runs, and the lesser and equal ones of earlier runs.
-local deal = gpu.kernel(function(to, from, starts, descending)
+local deal = gpu.kernel(function(to, from, starts)
   local own, passed = gpu.bid(1), gpu.zeros(KEYS, "i64")
   starts = starts[gpu.bid(2)][gpu.bid(3)]
   for run = 1, #starts do
@@ -109,7 +109,7 @@ local function merge_bytes(to, runs, descending)
   local grid = { cdiv(length, RUN), outer, inner }
   local starts <close> = gpu.empty({ outer, inner, grid[1], KEYS + 1 }, { dtype = "i64", device = "cpu" })
   find_starts:launch(grid, starts, runs.values, descending)
-  deal:launch(grid, to, runs, starts, descending)
+  deal:launch(grid, to, runs, starts)
 end
 
 -- ---- On the host
