@@ -314,6 +314,23 @@ static bool run_set_true(const Step *step, Thread *thread) {
   return true;
 }
 
+static size_t slot_of_true(StepPlanner *p) {
+  size_t slot = new_slot(p, sizeof(Scalar));
+  add_setup_step(p, (Step){.run = run_set_true, .out = slot});
+  return slot;
+}
+
+void bind_read(StepPlanner *p, const Node *node, Location tile) {
+  if (tile.dtype == DTYPE_BOOL) {
+    Location one = {DTYPE_U8, .offset = slot_of_true(p), .uniform = true};
+    tile.dtype = DTYPE_U8;
+    p->tail = 0, p->links = true;
+    tile = plan_operation(p, OP_MIN, DTYPE_U8, (Location[]){tile, broadcast_value(one, &tile.shape)}, 2);
+    tile.dtype = DTYPE_BOOL;
+  }
+  bind_value(p, node, tile);
+}
+
 // Blocks that follow one another should write neighbouring memory.
 static void note_block_order(StepPlanner *p, const Node *node) {
   int rank = view_rank(node->operands[0]);
@@ -362,12 +379,7 @@ static TileAccess *describe_access(StepPlanner *p, const Node *node) {
                          .view = value_of(p, view).offset};
   for (int axis = 0; axis < access->rank; axis++)
     access->coordinates[axis] = stream_of(p, value_of(p, access_coordinates(node)[axis]));
-  if (op == OP_LOAD) {
-    access->mask.offset = new_slot(p, sizeof(BOOL));
-    add_setup_step(p, (Step){.run = run_set_true, .out = access->mask.offset});
-  } else {
-    access->mask = stream_of(p, value_of(p, node->operands[ACCESS_MASK]));
-  }
+  access->mask = op == OP_LOAD ? (Series){slot_of_true(p), 0} : stream_of(p, value_of(p, node->operands[ACCESS_MASK]));
   if (op_has(op, WRITES)) {
     access->tile = lent_value_of(p, node->operands[ACCESS_VALUES]);
     if (op != OP_STORE || access->mask.step) {
@@ -414,8 +426,8 @@ static void plan_element_access(StepPlanner *p, const Node *node) {
     p->steps->list.items[place].valid = valid, p->steps->list.items[place].other = other;
     base = step.out;
   }
-  if (loads) bind_value(p, node, value);
   p->tail = 0;
+  if (loads) bind_read(p, node, value);
 }
 
 void plan_access(StepPlanner *p, const Node *node) {
@@ -440,7 +452,6 @@ void plan_access(StepPlanner *p, const Node *node) {
   }
   if (op == OP_LOAD && access->size > 1) access->loan = access->tile.loan = new_loan(p, &access->tile);
   if (access->boxed) plan_foresight(p, access);
-  if (op_has(op, READS)) bind_value(p, node, access->tile);
   Run *run = op == OP_ATOMIC     ? run_atomic
              : access->size == 1 ? (op_has(op, READS) ? run_read_one : run_write_one)
              : op == OP_STORE    ? run_store
@@ -450,6 +461,7 @@ void plan_access(StepPlanner *p, const Node *node) {
   else
     add_step(p, (Step){run, access->tile.offset, .plan = access}, (access->boxed ? 2 : 16) * access->size);
   p->tail = 0;
+  if (op_has(op, READS)) bind_read(p, node, access->tile);
   if (op == OP_STORE) note_block_order(p, node);
   if (op == OP_ATOMIC && p->lives[node->id].last_use) p->program->may_wait = true;
 }

@@ -64,6 +64,10 @@ bool store_rows(const TileAccess *store, Thread *thread, int columns, RowsPart *
 // moves to that one's place and finds it in `*store`.
 void offer_tail(StepPlanner *p, const TileAccess **store, int size);
 
+// Gives a node the tile that it has read from an array. There, as a host may have it, any byte but 0 is true; in a
+// frame a bool is 0 or 1.
+void bind_read(StepPlanner *p, const Node *node, Location tile);
+
 // gather.c
 void plan_gather_or_scatter(StepPlanner *p, const Node *node);
 

@@ -289,7 +289,7 @@ void plan_gather_or_scatter(StepPlanner *p, const Node *node) {
   Location tile = s.writes ? dense_value(p, lent_value_of(p, node->operands[ACCESS_VALUES]))
                            : new_value(p, node->type.dtype, &node->type.shape);
   plan_moving(p, &offsets, s, &tile, 0);
-  if (!s.writes) bind_value(p, node, tile);
+  if (!s.writes) bind_read(p, node, tile);
 }
 
 Location plan_take(StepPlanner *p, const Node *node) {

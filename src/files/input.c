@@ -100,7 +100,7 @@ static int input_array(lua_State *L) {
   input->ops->fetch(L, input, data, offset, bytes);
   if (dtype_is_complex(dtype)) width /= 2;
   if (big_endian) swap_bytes(data, bytes / width, (int)width);
-  // Kernels count on a bool being 0 or 1.
+  // As a kernel would have written them.
   for (size_t i = 0; dtype == DTYPE_BOOL && i < bytes; i++) data[i] = data[i] != 0;
   return 1;
 }
