@@ -200,7 +200,8 @@ void runtime_describe(Runtime *runtime, Text *text) {
   for (int i = 0, count = runtime_list_devices(runtime, list); i < count; i++) describe_device(text, list[i]);
   for (int i = 0; i < runtime->backend_count; i++) runtime->backends[i]->ops->describe(runtime->backends[i], text);
   if (runtime->bundle) {
-    text_add(text, "%-8s %d kernels, for", "bundle", runtime->bundle->kernels.count);
+    int count = runtime->bundle->kernels.count;
+    text_add(text, "%-8s %d kernel%s, for", "bundle", count, count == 1 ? "" : "s");
     bundle_list_gpus(runtime->bundle, text);
     text_add(text, "\n");
   }

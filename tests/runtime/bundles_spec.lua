@@ -87,6 +87,16 @@ describe("a bundle", function()
     assert.matches("^1\n10.0\tcuda:0\t.*bundle +8 kernels, for sm_80:108,sm_90a:132", (run(HIDDEN .. "$G $S", source)))
   end)
 
+  it("counts once, however often it is loaded", function()
+    local output = served 'gpu.bundle "app.kernels" print(gpu.info())'
+    assert.matches("bundle +8 kernels, for sm_80:108,sm_90a:132\n", output)
+  end)
+
+  it("names its architectures to one that it lacks", function()
+    local output = refusal("GPUTILE_BUNDLE=app.kernels $G --arch sm_75 $S", "sum(5)")
+    assert.matches("on sm_75.*recorded only for sm_80:108,sm_90a:132%.", output)
+  end)
+
   it("is loaded by a host from memory, for a script with another name and other lines", function()
     local flags = "-Isrc -Lbuild -Wl,-rpath,$PWD/build -lgputile"
     shell.output(("cc -Wall -Werror tests/runtime/bundle_host.c -o %s %s"):format(path "host", flags))

@@ -90,6 +90,7 @@ typedef struct Reader {
   int file;
   size_t length;
   const char *at, *end;
+  int gpus, kernels, notes; // that the bundle had before
 } Reader;
 
 static _Noreturn void refuse(Reader *reader, const char *why) {
@@ -146,6 +147,34 @@ static void read_header(Reader *reader) {
   if (sum != checksum(first, reader->length)) refuse(reader, "it is damaged: its checksum is wrong");
 }
 
+// What an earlier bundle has brought is not added again.
+
+static bool had_gpu(const Reader *reader, BundledGpu gpu) {
+  for (int i = 0; i < reader->gpus; i++) {
+    const BundledGpu *old = &reader->bundle->gpus.items[i];
+    if (!strcmp(old->arch, gpu.arch) && old->multiprocessors == gpu.multiprocessors) return true;
+  }
+  return false;
+}
+
+static bool had_note(const Reader *reader, BundledNote note) {
+  for (int i = 0; i < reader->notes; i++) {
+    const BundledNote *old = &reader->bundle->notes.items[i];
+    if (keys_equal(old->key, note.key) && !strcmp(old->text, note.text)) return true;
+  }
+  return false;
+}
+
+static bool had_kernel(const Reader *reader, const BundledKernel *kernel) {
+  for (int i = 0; i < reader->kernels; i++) {
+    const BundledKernel *old = &reader->bundle->kernels.items[i];
+    if (keys_equal(old->source, kernel->source) && keys_equal(old->digest, kernel->digest) &&
+        old->facts.length == kernel->facts.length && !memcmp(old->facts.bytes, kernel->facts.bytes, old->facts.length))
+      return true;
+  }
+  return false;
+}
+
 static void read_record(Reader *reader) {
   Bundle *bundle = reader->bundle;
   switch (take_number(reader, 1)) {
@@ -153,12 +182,14 @@ static void read_record(Reader *reader) {
     const char *arch = take_word(reader);
     uint64_t count = take_number(reader, 4);
     if (count < 1 || count > MOST_MULTIPROCESSORS) refuse(reader, "it is damaged: no GPU has so many multiprocessors");
-    PUSH(&bundle->arena, bundle->gpus, (BundledGpu){arch, (int)count});
+    BundledGpu gpu = {arch, (int)count};
+    if (!had_gpu(reader, gpu)) PUSH(&bundle->arena, bundle->gpus, gpu);
     break;
   }
   case RECORD_NOTE: {
     CacheKey key = take_key(reader);
-    PUSH(&bundle->arena, bundle->notes, (BundledNote){key, take_text(reader)});
+    BundledNote note = {key, take_text(reader)};
+    if (!had_note(reader, note)) PUSH(&bundle->arena, bundle->notes, note);
     break;
   }
   case RECORD_KERNEL: {
@@ -168,7 +199,7 @@ static void read_record(Reader *reader) {
     kernel.facts = take_field(reader);
     kernel.traits = take_text(reader), kernel.entry = take_text(reader);
     kernel.binary = take_field(reader), kernel.portable = take_field(reader);
-    PUSH(&bundle->arena, bundle->kernels, kernel);
+    if (!had_kernel(reader, &kernel)) PUSH(&bundle->arena, bundle->kernels, kernel);
     break;
   }
   default: refuse(reader, "it is damaged: a record is of no known kind");
@@ -194,6 +225,7 @@ static void read_all(void *context) {
 static bool add(Reader *reader, Error *error) {
   Bundle *bundle = reader->bundle;
   int gpus = bundle->gpus.count, kernels = bundle->kernels.count, notes = bundle->notes.count;
+  reader->gpus = gpus, reader->kernels = kernels, reader->notes = notes;
   if (arena_run(&bundle->arena, read_all, reader, error)) return true;
   bundle->gpus.count = gpus, bundle->kernels.count = kernels, bundle->notes.count = notes;
   if (!gpus && !kernels && !notes) {

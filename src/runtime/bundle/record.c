@@ -271,8 +271,9 @@ static void replace_file(void *context) {
     arena_escape(arena);
   }
   fflush(stdout);
-  fprintf(stderr, "gputile: %s has %d kernels, %d of them new, in %zu KB, for%s\n", recorder->path,
-          bundle->kernels.count, bundle->kernels.count - before, (bytes.length + 1023) >> 10, text_string(&gpus));
+  fprintf(stderr, "gputile: %s has %d kernel%s, %d of them new, in %zu KB, for%s\n", recorder->path,
+          bundle->kernels.count, bundle->kernels.count == 1 ? "" : "s", bundle->kernels.count - before,
+          (bytes.length + 1023) >> 10, text_string(&gpus));
 }
 
 // Another process may have added to the file meanwhile, so it is read again, under a lock on its folder.

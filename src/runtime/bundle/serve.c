@@ -223,7 +223,17 @@ bool bundle_serves(Arena *arena, Compilation *compilation) {
   }
   if (can_compile(backend)) return false;
   Text text = {.arena = arena};
-  traits_compare(&text, program->runtime->bundle, compilation);
+  const Bundle *bundle = program->runtime->bundle;
+  bool has_arch = false;
+  for (int i = 0; i < bundle->gpus.count; i++)
+    has_arch |= !strcmp(bundle->gpus.items[i].arch, compilation->device->arch);
+  if (has_arch) {
+    traits_compare(&text, bundle, compilation);
+  } else {
+    text_add(&text, "\nIt was recorded only for");
+    bundle_list_gpus(bundle, &text);
+    text_add(&text, ".");
+  }
   arena_fail(arena,
              "the bundle has no kernel %.200s for this launch on %s, and %s is not there to compile one.%s\n"
              "To add it, run gputile --bundle on a script that makes this launch.",
