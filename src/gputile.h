@@ -32,14 +32,20 @@ struct DLManagedTensorVersioned; /* from dlpack.h, version 1 */
 /* Opens the `gpu` module, for luaL_requiref or package.preload. Unlike the rest, it is a lua_CFunction. */
 GPUTILE_API int luaopen_gpu(struct lua_State *L);
 
-/* A new Lua state with the standard libraries and the global `gpu`, or NULL if memory ran out. */
+/* A new Lua state with the standard libraries and the global `gpu`. Its os.exit ends the script, not the process.
+ *
+ * NULL if memory ran out, a variable such as GPUTILE_BUNDLE is wrong, or the process has another Lua. On that thread
+ * gputile_error(NULL) then says why, and the functions that return int fail if they are given NULL. */
 GPUTILE_API struct lua_State *gputile_open(void);
 
 /* Waits for queued work, releases every array and closes a state that gputile_open made. NULL is allowed. */
 GPUTILE_API void gputile_close(struct lua_State *L);
 
-/* Runs Lua source text, which messages call `name` (NULL for "script"). Globals last from one run to the next.
- * Work that the script queued on a GPU may still be running when this returns. */
+#define GPUTILE_EXITED (-2)
+
+/* Runs Lua source text, which messages call `name` (NULL for "script"). As in a file, it may start with a byte order
+ * mark and a line of "#!". Globals last from one run to the next. Work that the script queued on a GPU may still be
+ * running when this returns. After os.exit it gives 0 if the script's status was 0, and else GPUTILE_EXITED. */
 GPUTILE_API int gputile_run(struct lua_State *L, const char *source, const char *name);
 
 /* Waits for all queued work, as gpu.sync() does. Fails if a kernel did. */
@@ -56,7 +62,8 @@ GPUTILE_API const char *gputile_error(struct lua_State *L);
  * or Lua's memory ran out. It lasts as long as the message. */
 GPUTILE_API const char *gputile_traceback(struct lua_State *L);
 
-/* Element (i, j, ...), counted from 0, is i * strides[0] + j * strides[1] + ... elements after `data`. */
+/* Element (i, j, ...), counted from 0, is i * strides[0] + j * strides[1] + ... elements after `data`. An array that
+ * repeats elements, as by a stride of 0, is read-only. A "bool" is a byte, which is true unless it is 0. */
 typedef struct gputile_array {
   void *data;             /* an address on `device`, aligned to the dtype */
   const char *device;     /* "cpu", "cuda:0", ... */
@@ -99,18 +106,19 @@ typedef struct gputile_value {
   int32_t type;
   int64_t integer;    /* an integer; or a boolean, which is false if 0 */
   double number;      /* a float; a result that is an integer has its value here too */
-  const char *string; /* a result's is followed by a zero byte */
-  size_t length;      /* of the string; an argument's may be 0 if the string ends at its first zero byte */
+  const char *string; /* a result's is followed by a zero byte; an argument's may be NULL if its length is 0 */
+  size_t length;      /* of the string; an argument's may be GPUTILE_STRLEN */
   gputile_array array;
   void (*release)(void *context); /* for an argument that is an array; may be NULL */
   void *context;
 } gputile_value;
 
+#define GPUTILE_STRLEN SIZE_MAX /* the string ends at its first zero byte */
 #define GPUTILE_MAX_VALUES 32
 
 /* Calls the script's function `name`, a global such as "draw" or a field such as "photo.develop". Results past `wanted`
  * are dropped, and missing ones are nil, as all are after a failure. `results` may overlap `arguments`. Either count is
- * at most GPUTILE_MAX_VALUES.
+ * at most GPUTILE_MAX_VALUES: with any other, that list is not touched. Any os.exit gives GPUTILE_EXITED.
  *
  * An array among the arguments is the host's memory, lent without a copy for this call alone: a later use of it, or of
  * a view or a graph made from it, is an error in the script. Memory on the CPU is the host's again when this returns.

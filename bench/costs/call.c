@@ -16,7 +16,7 @@ int main(void) {
   const int64_t shape[] = {90, 160, 4};
   gputile_value result, arguments[] = {{.type = GPUTILE_INTEGER},
                                        {GPUTILE_FLOAT, .number = 0.5},
-                                       {GPUTILE_STRING, .string = "name"},
+                                       {GPUTILE_STRING, .string = "name", .length = 4},
                                        {GPUTILE_ARRAY, .array = {pixels, "cpu", "u8", shape, NULL, 3, 0}}};
   struct lua_State *L = gputile_open();
   if (!L || gputile_run(L, "function f(i, x, text, frame) return i * x + #text + (frame and #frame or 0) end", NULL))

@@ -90,7 +90,8 @@ static const char developer[] = "function develop(frame, edited)\n"
 
 static int develop_frames(struct lua_State *L, const char *path) {
   if (gputile_run(L, developer, "developer")) return 1;
-  const gputile_value new_version = {.type = GPUTILE_STRING, .string = path}, same_version = {.type = GPUTILE_NIL};
+  const gputile_value new_version = {.type = GPUTILE_STRING, .string = path, .length = GPUTILE_STRLEN},
+                      same_version = {.type = GPUTILE_NIL};
   struct timespec seen = {0};
   for (int key = '\n', first = 1; key != EOF; key = getchar(), first = 0) {
     if (key != '\n') continue;

@@ -18,20 +18,47 @@ static void end(lua_State *L, int status) {
   if (status != LUA_OK) lua_error(L);
 }
 
+static int outcome(int status, Stop stop) {
+  return !status || !stop ? status : stop == STOP_INTERRUPT ? GPUTILE_INTERRUPTED : GPUTILE_EXITED;
+}
+
 // ---- gputile_run
 
+// Lua would cut a long name at its end, which is the part of a path that tells most.
+static const char *push_chunk_name(lua_State *L, const char *name) {
+  size_t length = strlen(name);
+  if (length < LUA_IDSIZE) return lua_pushfstring(L, "=%s", name);
+  name += length - (LUA_IDSIZE - sizeof "...");
+  while ((*name & 0xc0) == 0x80) name++; // within a character
+  return lua_pushfstring(L, "=...%s", name);
+}
+
+// What Lua skips in a file. The line's end stays, to be counted.
+static const char *skip_preamble(const char *source) {
+  static const char MARK[] = "\xef\xbb\xbf";
+  if (!strncmp(source, MARK, strlen(MARK))) source += strlen(MARK);
+  return *source == '#' ? strchrnul(source, '\n') : source;
+}
+
 static void run(lua_State *L, const Request *request) {
-  const char *source = required(L, request->text, "the source");
-  const char *chunk = lua_pushfstring(L, "=%s", request->name ? request->name : "script");
+  const char *source = skip_preamble(required(L, request->text, "the source"));
+  const char *chunk = push_chunk_name(L, request->name ? request->name : "script");
   if (luaL_loadbufferx(L, source, strlen(source), chunk, "t")) lua_error(L);
   begin(L);
-  end(L, call_interruptibly(L, 0, request->pointer));
+  Stop *stop = request->pointer;
+  int status = call_interruptibly(L, 0, stop);
+  if (*stop == STOP_EXIT_SUCCESS) {
+    *stop = STOP_NONE, status = LUA_OK;
+    lua_pushnil(L);
+    note_traceback(L);
+  }
+  end(L, status);
 }
 
 int gputile_run(lua_State *L, const char *source, const char *name) {
-  bool interrupted = false;
-  int status = protect(L, (Request){.work = run, .text = source, .name = name, .pointer = &interrupted}, 0);
-  return interrupted ? GPUTILE_INTERRUPTED : status;
+  Stop stop = STOP_NONE;
+  int status = protect(L, (Request){.work = run, .text = source, .name = name, .pointer = &stop}, 0);
+  return outcome(status, stop);
 }
 
 // ---- gputile_call
@@ -48,7 +75,8 @@ typedef struct HostCall {
   const char *name;
   const gputile_value *arguments;
   int count, wanted, lent_count;
-  bool has_results, interrupted;
+  bool has_results;
+  Stop stop;
   Lent lent[GPUTILE_MAX_VALUES];
   gputile_value results[GPUTILE_MAX_VALUES];
 } HostCall;
@@ -102,8 +130,8 @@ static void push_argument(lua_State *L, HostCall *call, int earlier, int place) 
   case GPUTILE_INTEGER: lua_pushinteger(L, value->integer); break;
   case GPUTILE_FLOAT: lua_pushnumber(L, value->number); break;
   case GPUTILE_STRING:
-    if (!value->string) fail(L, "the string of argument %d is NULL", place + 1);
-    lua_pushlstring(L, value->string, value->length ? value->length : strlen(value->string));
+    if (!value->string && value->length) fail(L, "the string of argument %d is NULL", place + 1);
+    lua_pushlstring(L, value->string, value->length == GPUTILE_STRLEN ? strlen(value->string) : value->length);
     break;
   case GPUTILE_ARRAY:
     if (!push_earlier_result(L, earlier, &value->array)) push_lent(L, call, value);
@@ -192,7 +220,7 @@ static void call_function(lua_State *L, const Request *request) {
   for (int i = 1; i <= call->count; i++) lua_pushvalue(L, earlier + i);
 
   begin(L);
-  int status = call_interruptibly(L, call->count + 2, &call->interrupted);
+  int status = call_interruptibly(L, call->count + 2, &call->stop);
   Error error;
   bool sound = recall(call, &error);
   end(L, status);
@@ -203,10 +231,11 @@ int gputile_call(lua_State *L, const char *name, const gputile_value *arguments,
                  int wanted) {
   HostCall call; // whose lists are too long to zero at each call
   call.name = name, call.arguments = arguments, call.count = count, call.wanted = wanted;
-  call.lent_count = 0, call.interrupted = false, call.has_results = results != NULL;
+  call.lent_count = 0, call.stop = STOP_NONE, call.has_results = results != NULL;
   int status = protect(L, (Request){.work = call_function, .pointer = &call}, 0);
-  for (int i = 0; arguments && i < count; i++)
+  for (int i = 0; arguments && count <= GPUTILE_MAX_VALUES && i < count; i++)
     if (arguments[i].type == GPUTILE_ARRAY && arguments[i].release) arguments[i].release(arguments[i].context);
-  for (int i = 0; results && i < wanted; i++) results[i] = status ? (gputile_value){0} : call.results[i];
-  return call.interrupted ? GPUTILE_INTERRUPTED : status;
+  for (int i = 0; results && wanted <= GPUTILE_MAX_VALUES && i < wanted; i++)
+    results[i] = status ? (gputile_value){0} : call.results[i];
+  return outcome(status, call.stop);
 }

@@ -3,11 +3,14 @@
 #include "module/host.h"
 
 #include <lualib.h>
+#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda/cuda.h"
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
+#include "module/requirements.h"
 #include "runtime/bundle/bundle.h"
 #include "runtime/streams.h"
 #include "runtime/temporaries.h"
@@ -43,7 +46,7 @@ static int keep_error(lua_State *L) {
 }
 
 int protect(lua_State *L, Request request, int results) {
-  if (!lua_checkstack(L, 3)) return LUA_ERRMEM;
+  if (!L || !lua_checkstack(L, 3)) return LUA_ERRMEM;
   int top = lua_gettop(L);
   lua_pushcfunction(L, serve);
   lua_pushlightuserdata(L, &request);
@@ -65,9 +68,29 @@ static const char *kept_text(lua_State *L, const char *key) {
   return text ? text : "";
 }
 
-const char *gputile_error(lua_State *L) { return kept_text(L, &ERROR_KEY); }
+// Each thread keeps why its latest gputile_open failed, unless memory ran out.
+static pthread_key_t refusal_key;
+static bool has_refusal_key;
+static void make_refusal_key(void) { has_refusal_key = !pthread_key_create(&refusal_key, free); }
 
-const char *gputile_traceback(lua_State *L) { return kept_text(L, &TRACEBACK_KEY); }
+static char *refusal(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_refusal_key);
+  return has_refusal_key ? pthread_getspecific(refusal_key) : NULL;
+}
+
+static void keep_refusal(const char *message) {
+  char *earlier = refusal(), *copy = message && *message ? strdup(message) : NULL;
+  free(has_refusal_key && !pthread_setspecific(refusal_key, copy) ? earlier : copy);
+}
+
+const char *gputile_error(lua_State *L) {
+  if (L) return kept_text(L, &ERROR_KEY);
+  const char *message = refusal();
+  return message ? message : "the state is NULL: not enough memory to open one, or none was opened";
+}
+
+const char *gputile_traceback(lua_State *L) { return L ? kept_text(L, &TRACEBACK_KEY) : ""; }
 
 const char *required(lua_State *L, const char *text, const char *what) {
   if (!text) fail(L, "%s is NULL", what);
@@ -100,12 +123,17 @@ static void open_libraries(lua_State *L, const Request *request) {
   // Now, before any script can keep the functions that these replace.
   output_open(L);
   interrupts_open(L);
+  lua_getglobal(L, LUA_OSLIBNAME);
+  lua_pushcfunction(L, exit_script);
+  lua_setfield(L, -2, "exit");
 }
 
 lua_State *gputile_open(void) {
   lua_State *L = luaL_newstate();
-  if (!L || !protect(L, (Request){.work = open_libraries}, 0)) return L;
-  lua_close(L);
+  const char *problem = L ? clash_of_luas(L) : NULL;
+  if (!problem && !protect(L, (Request){.work = open_libraries}, 0)) return L;
+  keep_refusal(L && !problem ? gputile_error(L) : problem);
+  gputile_close(L);
   return NULL;
 }
 
@@ -163,6 +191,16 @@ int gputile_load_bundle(lua_State *L, const void *bytes, size_t size) {
 
 // ---- Arrays
 
+// Where it is sure. A write to such an array would race with itself.
+static bool repeats_elements(const Strided *view) {
+  int64_t size = strided_size(view), reached = 1;
+  for (int axis = 0; size && axis < view->rank; axis++) {
+    if (view->shape[axis] > 1 && !view->strides[axis]) return true;
+    reached += (view->shape[axis] - 1) * llabs(view->strides[axis]);
+  }
+  return reached < size;
+}
+
 Strided check_description(lua_State *L, const gputile_array *given) {
   if (given->ndim < 0 || given->ndim > MAX_RANK) fail(L, "ndim is %d, and must be from 0 to %d", given->ndim, MAX_RANK);
   if (given->ndim && !given->shape) fail(L, "the shape is NULL");
@@ -180,6 +218,7 @@ Strided check_description(lua_State *L, const gputile_array *given) {
     if (stride > most || stride < -most)
       fail(L, "the strides %s reach past 2^48 elements", show_list(L, view.rank, given->strides));
   }
+  view.read_only |= repeats_elements(&view);
   return view;
 }
 

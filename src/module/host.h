@@ -34,8 +34,11 @@ void join_all_streams(lua_State *L);
 // Makes the state known to gputile_interrupt, unless it is.
 void interrupts_open(lua_State *L);
 // After interrupts_open. As lua_pcall with no results, where errors get a traceback and gputile_interrupt can stop the
-// call; `*interrupted` then says so. It leaves values of its own below the error.
-int call_interruptibly(lua_State *L, int arguments, bool *interrupted);
+// call; `*stop` then says so. It leaves values of its own below the error.
+typedef enum Stop { STOP_NONE, STOP_INTERRUPT, STOP_EXIT_SUCCESS, STOP_EXIT_FAILURE } Stop;
+int call_interruptibly(lua_State *L, int arguments, Stop *stop);
+// An os.exit that stops such a call, as an interrupt does.
+int exit_script(lua_State *L);
 bool is_interrupted(const Module *module);
 
 // ---- output.c

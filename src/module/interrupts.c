@@ -1,4 +1,4 @@
-// gputile_interrupt.
+// gputile_interrupt, and the os.exit that works in the same way.
 //
 // Only a hook can stop a Lua loop. One that is always set halves Lua's speed, and setting one from another thread races
 // with the interpreter; what Lua does allow is to set it from a signal handler. So the interrupter marks the state and
@@ -28,7 +28,7 @@ typedef struct Interrupts {
   lua_State *_Atomic called;   // what the host passed to its outermost call
   lua_State *volatile running; // that, or the coroutine that has taken over
   pthread_t thread;            // unless it is idle
-  bool has_raised;             // this interrupt has its message and its traceback
+  Stop raised;                 // once that has its message and its traceback
 } Interrupts;
 
 // A call of the host's. A script may call the host, and that may call this state again, or another.
@@ -71,18 +71,33 @@ static void on_step(lua_State *L, lua_Debug *event);
 static void stop_at_next_step(lua_State *L) { lua_sethook(L, on_step, LUA_MASKCOUNT, 1); }
 
 // The first place is the one to tell of: the later ones are only where the script tried to go on.
-static void raise_interrupted(lua_State *L, Interrupts *interrupts) {
-  if (!interrupts->has_raised) {
-    push_traceback(L, 0);
+static int raise_stop(lua_State *L, Interrupts *interrupts, Stop stop, int level, const char *message) {
+  if (!interrupts->raised) {
+    push_traceback(L, level);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &TRACEBACK_KEY);
-    luaL_where(L, 0);
-    lua_pushliteral(L, "interrupted");
+    luaL_where(L, level);
+    lua_pushstring(L, message);
     lua_concat(L, 2);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &MESSAGE_KEY);
-    interrupts->has_raised = true;
+    interrupts->raised = stop;
   }
   lua_rawgetp(L, LUA_REGISTRYINDEX, &MESSAGE_KEY);
-  lua_error(L);
+  return lua_error(L);
+}
+
+static void raise_interrupted(lua_State *L, Interrupts *interrupts) {
+  raise_stop(L, interrupts, STOP_INTERRUPT, 0, "interrupted");
+}
+
+int exit_script(lua_State *L) {
+  lua_Integer status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : luaL_optinteger(L, 1, 0);
+  const char *message = lua_pushfstring(L, "the script called os.exit with status %I", status);
+  Interrupts *interrupts = module_even_closed(L)->interrupts;
+  if (interrupts->phase == PHASE_IDLE) return luaL_error(L, "%s", message); // the host has called Lua by itself
+  interrupts->phase = PHASE_INTERRUPTED;
+  stop_at_next_step(interrupts->called);
+  stop_at_next_step(L);
+  return raise_stop(L, interrupts, status ? STOP_EXIT_FAILURE : STOP_EXIT_SUCCESS, 1, message);
 }
 
 static void on_step(lua_State *L, lua_Debug *event) {
@@ -267,7 +282,7 @@ void interrupts_open(lua_State *L) {
 }
 
 static int add_traceback(lua_State *L) {
-  if (module_even_closed(L)->interrupts->has_raised)
+  if (module_even_closed(L)->interrupts->raised)
     lua_rawgetp(L, LUA_REGISTRYINDEX, &TRACEBACK_KEY);
   else
     push_traceback(L, 1);
@@ -281,7 +296,7 @@ static bool become_idle(Interrupts *interrupts) {
   take_lock();
   drop_lock();
   unblock_signal();
-  interrupts->has_raised = false;
+  interrupts->raised = STOP_NONE;
   return true;
 }
 
@@ -295,7 +310,7 @@ static int call_to_the_end(lua_State *L) {
   return 0;
 }
 
-int call_interruptibly(lua_State *L, int arguments, bool *interrupted) {
+int call_interruptibly(lua_State *L, int arguments, Stop *stop) {
   Module *module = module_even_closed(L);
   Interrupts *interrupts = module->interrupts;
   lua_Hook hook = lua_gethook(L);
@@ -317,8 +332,9 @@ int call_interruptibly(lua_State *L, int arguments, bool *interrupted) {
     interrupts->phase = PHASE_RUNNING;
   }
   int status = lua_pcall(L, arguments + 1, 0, was_running + 1);
+  Stop reason = interrupts->raised ? interrupts->raised : STOP_INTERRUPT;
   bool was_asked = outermost ? become_idle(interrupts) : interrupts->phase == PHASE_INTERRUPTED;
-  *interrupted = was_asked && status != LUA_OK;
+  *stop = was_asked && status != LUA_OK ? reason : STOP_NONE;
   innermost = entry.outer;
 
   lua_pushvalue(L, was_running);

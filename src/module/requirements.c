@@ -29,3 +29,14 @@ void check_host_lua(lua_State *L) {
                version / 100, version % 100);
   luaL_checkversion(L);
 }
+
+// Both Luas are loaded then, so their symbols tell nothing. These two functions are the same in all, and so the
+// older's.
+const char *clash_of_luas(lua_State *L) {
+  int status = luaL_loadstring(L, "local _ <const> = 0");
+  lua_settop(L, 0);
+  if (status != LUA_ERRSYNTAX) return NULL;
+  return "libgputile.so needs " LUA_VERSION
+         ", and this process has LuaJIT or an older Lua, whose symbols clash with it: "
+         "use libgputile-private.so";
+}

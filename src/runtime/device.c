@@ -35,6 +35,14 @@ static void buffer_delete(Buffer *buffer) {
   free(buffer);
 }
 
+static void append_size(Error *error, const char *before, size_t bytes) {
+  enum { MEBIBYTE = 1 << 20 };
+  if (bytes < MEBIBYTE)
+    error_append(error, "%s%zu byte%s", before, bytes, bytes == 1 ? "" : "s");
+  else
+    error_append(error, "%s%.1f MiB", before, (double)bytes / MEBIBYTE);
+}
+
 Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *error) {
   Buffer *buffer = buffer_new(device, bytes, error);
   if (!buffer) return NULL;
@@ -43,10 +51,10 @@ Buffer *buffer_allocate(Device *device, Device *pinner, size_t bytes, Error *err
   if (!fits || (bytes && !(pinner ? pinner->ops->pin : device->ops->allocate)(buffer, error))) {
     buffer_delete(buffer);
     if (fits && !error->out_of_memory) return NULL;
-    const double mebibyte = 1 << 20;
-    error_set(error, "not enough %smemory on %s for %.1f MiB: arrays hold %.1f of its %.0f MiB",
-              pinner ? "pinned " : "", device->id, (double)bytes / mebibyte, (double)device->used / mebibyte,
-              (double)device->memory / mebibyte);
+    error_set(error, "not enough %smemory on %s", pinner ? "pinned " : "", device->id);
+    append_size(error, " for ", bytes);
+    append_size(error, ": arrays hold ", device->used);
+    append_size(error, " of its ", device->memory);
     if (!fits && device->whole_memory) error_append(error, ", which is the limit that the host has set");
     error->out_of_memory = true;
     return NULL;

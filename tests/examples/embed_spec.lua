@@ -70,6 +70,16 @@ support.each_device("a host", function(device)
       check("luajit examples/embed/luajit.lua " .. PRIVATE)
     end)
 
+    it("is told that the ordinary library will not do", function()
+      if lacks() then return pending(lacks()) end
+      local host = [[
+        local ffi = require "ffi"
+        ffi.cdef "void *gputile_open(void); const char *gputile_error(void *);"
+        local lib = ffi.load "build/libgputile.so"
+        print(lib.gputile_open() == nil, ffi.string(lib.gputile_error(nil)))]]
+      assert.matches("^true\t.*use libgputile%-private%.so", shell.output("luajit -e " .. shell.quote(host)))
+    end)
+
     it("sees none of the private Lua, whose scripts have files but no modules in C", function()
       if lacks() then return pending(lacks()) end
       local symbols = shell.output("nm -D " .. PRIVATE)

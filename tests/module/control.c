@@ -44,7 +44,7 @@ static void values(void) {
                                  {GPUTILE_INTEGER, .integer = INT64_MAX},
                                  {GPUTILE_FLOAT, .number = 2},
                                  {GPUTILE_STRING, .string = "a\0b", .length = 3},
-                                 {GPUTILE_STRING, .string = "text"}};
+                                 {GPUTILE_STRING, .string = "text", .length = GPUTILE_STRLEN}};
   gputile_value got[GPUTILE_MAX_VALUES + 1];
   CHECK(!gputile_call(L, "kinds", given, 6, got, 1) && got[0].type == GPUTILE_BOOLEAN && got[0].integer == 1);
   CHECK(!gputile_call(L, "echo", given, 6, got, GPUTILE_MAX_VALUES) && runs("collectgarbage()"));
@@ -60,12 +60,16 @@ static void values(void) {
   CHECK(says(call("table.pack", given[0], got), "result 1 of table.pack is a table"));
   CHECK(says(call(NULL, given[0], got), "the name is NULL"));
   CHECK(says(call("echo", (gputile_value){.type = 77}, got), "argument 1 is 77"));
-  CHECK(says(call("echo", (gputile_value){.type = GPUTILE_STRING}, got), "argument 1 is NULL"));
+  CHECK(says(call("echo", (gputile_value){GPUTILE_STRING, .length = 1}, got), "argument 1 is NULL"));
   CHECK(says(call("echo", (gputile_value){.type = GPUTILE_ARRAY}, got), "is NULL"));
   CHECK(says(gputile_call(L, "echo", NULL, 1, got, 1), "arguments are NULL"));
   CHECK(says(gputile_call(L, "echo", given, 1, NULL, 1), "results are NULL"));
   CHECK(says(gputile_call(L, "echo", given, -1, got, 1), "from 0 to 32"));
-  CHECK(says(gputile_call(L, "echo", given, 1, got, COUNT_OF(got)), "from 0 to 32"));
+  got[0].type = 77;
+  CHECK(says(gputile_call(L, "echo", given, 1, got, COUNT_OF(got)), "from 0 to 32") && got[0].type == 77);
+  CHECK(says(gputile_call(L, "echo", given, INT32_MAX, got, 1), "from 0 to 32"));
+  CHECK(!call("string.len", (gputile_value){GPUTILE_STRING, .string = "rest"}, got) && got[0].integer == 0);
+  CHECK(!call("string.len", (gputile_value){.type = GPUTILE_STRING}, got) && got[0].integer == 0);
 }
 
 static void count_release(void *count) { ++*(int *)count; }
@@ -118,18 +122,64 @@ static void arrays(void) {
   CHECK(runs("graph:free() collectgarbage() assert(gpu.memory('cpu').used == 0 and gpu.memory().used == 0)"));
 }
 
+static void foreign(void) {
+  CHECK(runs("function check(mask) dofile('tests/module/masks.lua')(mask) end\n"
+             "function clear(a) a:fill(0) end function sum(a) return a:sum() end"));
+  unsigned char bytes[64 * 64];
+  for (int i = 0; i < COUNT_OF(bytes); i++) bytes[i] = (unsigned char[]){255, 2, 0, 128, 1, 0, 254}[i % 7];
+  int64_t shape[] = {64, 64};
+  CHECK(!call("check", (gputile_value){GPUTILE_ARRAY, .array = {bytes, "cpu", "bool", shape, NULL, 2, 0}}, NULL));
+  CHECK(bytes[0] == 255);
+
+  int64_t strides[] = {0, 1};
+  gputile_value got, repeated = {GPUTILE_ARRAY, .array = {bytes, "cpu", "u8", shape, strides, 2, 0}};
+  shape[0] = shape[1] = 2;
+  CHECK(says(call("clear", repeated, NULL), "read-only") && !call("sum", repeated, &got) && got.integer == 2 * 257);
+  strides[0] = 1;
+  CHECK(says(call("clear", repeated, NULL), "read-only"));
+  strides[0] = 0, shape[0] = 1;
+  CHECK(!call("clear", repeated, NULL) && !bytes[0]);
+}
+
+static void exits(void) {
+  CHECK(gputile_run(L, "n = 1\nos.exit(3) n = 2", NULL) == GPUTILE_EXITED);
+  CHECK(!strcmp(gputile_error(L), "script:2: the script called os.exit with status 3"));
+  static const char *const scripts[] = {
+      "os.exit(false, true)", "return pcall(os.exit, 1)", "pcall(os.exit, 1) n = 2",
+      "coroutine.resume(coroutine.create(function() pcall(os.exit, 1) n = 2 end)) n = 2",
+      "gpu.fuse(function(a) a:fill(2) os.exit(1) end)(gpu.ones(2)) n = 2"};
+  for (int i = 0; i < COUNT_OF(scripts); i++) CHECK(gputile_run(L, subject = scripts[i], NULL) == GPUTILE_EXITED);
+  CHECK(runs("os.exit() n = 2") && runs("pcall(os.exit, true) n = 2") && runs("os.exit(0) n = 2"));
+  CHECK(fails("local = 1", "expected") && !*gputile_traceback(L));
+  CHECK(gputile_call(L, "os.exit", NULL, 0, NULL, 0) == GPUTILE_EXITED &&
+        runs("assert(n == 1 and not debug.gethook())"));
+  CHECK(runs("last = setmetatable({}, { __gc = function() pcall(os.exit, 1) end })"));
+
+  static const char *const variables[] = {"GPUTILE_BUNDLE", "GPUTILE_RECORD", "GPUTILE_BUNDLE_ARCH"};
+  for (int i = 0; i < COUNT_OF(variables); i++) {
+    setenv(subject = variables[i], "/nowhere/at all", true);
+    CHECK(!gputile_open() && strstr(gputile_error(NULL), "/nowhere") && !*gputile_traceback(NULL));
+    CHECK(gputile_run(NULL, "", NULL) && gputile_call(NULL, "print", NULL, 0, NULL, 0) && gputile_sync(NULL));
+    unsetenv(variables[i]);
+  }
+}
+
 static void tracebacks(void) {
   CHECK(!*gputile_traceback(L));
   CHECK(runs("local function inner(x) error(x) end\n"
              "function outer(x)\n"
              "  inner(x)\n"
              "end"));
-  CHECK(call("outer", (gputile_value){GPUTILE_STRING, .string = "no"}, NULL) && runs("pcall(outer)"));
+  CHECK(call("outer", (gputile_value){GPUTILE_STRING, .string = "no", .length = GPUTILE_STRLEN}, NULL) &&
+        runs("pcall(outer)"));
   CHECK(!strcmp(gputile_error(L), "script:1: no"));
   const char *traceback = gputile_traceback(L), *inner = strstr(traceback, "\n\tscript:1: in upvalue 'inner'\n");
   CHECK(!strncmp(traceback, "stack traceback:\n", 17) && inner && strstr(inner, "\n\tscript:3: in "));
   CHECK(!strstr(traceback, "in ?"));
   CHECK(fails("\ngpu.zeros(2):reshape(3)", "script:2: ") && strstr(gputile_traceback(L), "script:2: in main chunk"));
+  CHECK(fails("\xef\xbb\xbf#!/usr/bin/env gputile\nerror 'no'", "script:2: no") && runs("#!") && runs("\xef\xbb\xbf"));
+  const char *path = "/home/someone/projects/application/resources/scripts/effects/blur.lua";
+  CHECK(says(gputile_run(L, "error 'no'", path), "/scripts/effects/blur.lua:1: no"));
   CHECK(runs("load(error)") && fails("local = 1", "expected") && !*gputile_traceback(L));
   CHECK(fails("outer(setmetatable({}, { __tostring = function() return 'shown' end }))", "shown"));
   CHECK(fails("outer(setmetatable({}, { __tostring = error }))", "is a table") && *gputile_traceback(L));
@@ -169,7 +219,7 @@ static void output(void) {
 static void limit(void) {
   CHECK(!gputile_set_memory_limit(L, NULL, 4 << 20)); // before any GPU has been looked for
   CHECK(runs("function take(mebibytes) return gpu.empty(mebibytes << 20, 'u8') end held = take(3)"));
-  CHECK(fails("take(2)", "arrays hold 3.0 of its 4 MiB, which is the limit that the host has set"));
+  CHECK(fails("take(2)", "arrays hold 3.0 MiB of its 4.0 MiB, which is the limit that the host has set"));
   CHECK(runs("for _ = 1, 20 do take(1) end held = nil take(4)"));
   CHECK(runs("assert(gpu.memory().peak == 4 << 20 and gpu.device().memory == 4 << 20)"));
   CHECK(runs("for size = 1, 9 do gpu.empty(size * 400000, { dtype = 'u8', device = 'cpu' }):free() end\n"
@@ -180,7 +230,8 @@ static void limit(void) {
              "gpu.autotune({ 1, 2 }, function(_, a) a:fill(7) end)(out)\n"
              "collectgarbage 'restart' assert(out[1] == 7)"));
   CHECK(!gputile_set_memory_limit(L, device, 8 << 20) && runs("held = take(8)") && fails("take(1)", "limit"));
-  CHECK(!gputile_set_memory_limit(L, device, 1) && runs("held:fill(1) gpu.empty(0)") && fails("take(1)", "limit"));
+  CHECK(!gputile_set_memory_limit(L, device, 1) && runs("held:fill(1) gpu.empty(0)") &&
+        fails("take(1)", "of its 1 byte,"));
   CHECK(!gputile_set_memory_limit(L, device, 0) && runs("take(9)"));
   CHECK(says(gputile_set_memory_limit(L, "abacus", 1), "not a device"));
 }
@@ -338,7 +389,9 @@ static void own(void) {
   lua_sethook(L, own_hook, LUA_MASKLINE, 0);
   CHECK(is_stopped("print(1) start() coroutine.wrap(spin)()") && has_heard("1\n|"));
   CHECK(lua_gethook(L) == own_hook && lua_gethookmask(L) == LUA_MASKLINE);
-  CHECK(!call("nested", (gputile_value){GPUTILE_STRING, .string = "gpu.kernel(function() print(2) end):launch(1)"},
+  CHECK(!call("nested",
+              (gputile_value){GPUTILE_STRING, .string = "gpu.kernel(function() print(2) end):launch(1)",
+                              .length = GPUTILE_STRLEN},
               NULL));
   CHECK(!gputile_sync(L) && has_heard("2\n|") && lua_gettop(L) == 1);
 }
@@ -347,14 +400,16 @@ int main(int count, char **words) {
   static const struct {
     const char *name;
     void (*run)(void);
-  } parts[] = {{"values", values}, {"arrays", arrays},         {"tracebacks", tracebacks}, {"output", output},
-               {"limit", limit},   {"interrupts", interrupts}, {"storm", storm},           {"own", own}};
+  } parts[] = {{"values", values}, {"arrays", arrays}, {"tracebacks", tracebacks},
+               {"output", output}, {"limit", limit},   {"interrupts", interrupts},
+               {"storm", storm},   {"own", own},       {"foreign", foreign},
+               {"exits", exits}};
   device = getenv("GPUTILE_DEVICE");
   L = gputile_open();
   int part = 0;
   while (count == 2 && part < COUNT_OF(parts) && strcmp(words[1], parts[part].name) != 0) part++;
   if (count == 3)
-    CHECK(!call("dofile", (gputile_value){GPUTILE_STRING, .string = words[2]}, NULL));
+    CHECK(!call("dofile", (gputile_value){GPUTILE_STRING, .string = words[2], .length = GPUTILE_STRLEN}, NULL));
   else if (count == 2 && part < COUNT_OF(parts))
     parts[part].run();
   else

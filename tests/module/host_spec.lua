@@ -27,6 +27,8 @@ describe("gputile.h", function()
     for _, case in ipairs {
       { "values", "passes values to a script's function, and takes its results" },
       { "arrays", "lends arrays for one call" },
+      { "foreign", "lends masks of any bytes, and arrays that repeat elements" },
+      { "exits", "outlives os.exit, and is told why a state does not open" },
       { "tracebacks", "is told where a script failed" },
       { "output", "takes what scripts and kernels print", "back again\n" },
       { "limit", "caps the memory of arrays" },
