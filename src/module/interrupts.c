@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "front/front.h"
+#include "module/fusion/fusion.h"
 #include "module/host.h"
 
 // Their addresses are keys in the registry.
@@ -100,15 +101,26 @@ int exit_script(lua_State *L) {
   return raise_stop(L, interrupts, status ? STOP_EXIT_FAILURE : STOP_EXIT_SUCCESS, 1, message);
 }
 
+// Whether a call or a return goes on in the user's Lua.
+static bool enters_script(lua_State *L, lua_Debug *event) {
+  if (event->event == LUA_HOOKRET && !lua_getstack(L, 1, event)) return false;
+  return lua_getinfo(L, "S", event) && *event->what != 'C' && !chunk_is_library(event->source);
+}
+
+void resume_interrupt(lua_State *L, const Module *module) {
+  if (is_interrupted(module)) stop_at_next_step(L);
+}
+
 static void on_step(lua_State *L, lua_Debug *event) {
   const Module *module = module_even_closed(L);
   if (!is_interrupted(module)) { // a coroutine has it from an earlier interrupt
     lua_sethook(L, NULL, 0, 0);
     if (module->interrupts->phase == PHASE_INTERRUPTED) stop_at_next_step(L); // and the signal came just now
   } else if (event->event != LUA_HOOKCOUNT) {
-    stop_at_next_step(L);
+    if (is_running_plan(module) || enters_script(L, event)) stop_at_next_step(L);
   } else if (lua_getinfo(L, "S", event) && chunk_is_library(event->source)) {
-    lua_sethook(L, on_step, LUA_MASKCALL | LUA_MASKRET, 0);
+    // Planning may take seconds, and several times as long with a hook. resume_interrupt follows it.
+    lua_sethook(L, on_step, is_running_plan(module) ? 0 : LUA_MASKCALL | LUA_MASKRET, 0);
   } else {
     raise_interrupted(L, module->interrupts);
   }

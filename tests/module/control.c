@@ -252,6 +252,8 @@ static void *watch(void *unused) {
 
 static int start_watch(lua_State *state) { return (void)state, sem_post(&started), 0; }
 
+static int interrupt_self(lua_State *state) { return gputile_interrupt(state), 0; }
+
 static int run_nested(lua_State *state) {
   lua_pushinteger(state, gputile_run(state, lua_tostring(state, 1), "nested"));
   return 1;
@@ -313,6 +315,15 @@ static void interrupts(void) {
                    "  local _ <close> = setmetatable({}, { __close = spin }) coroutine.yield()\n"
                    "end)\n"
                    "coroutine.resume(c) start() coroutine.close(c)"));
+
+  // A plan runs to its end with no hook, and the script is stopped after it.
+  lua_register(L, "stop", interrupt_self);
+  CHECK(fails("local fusion = require 'gpu.fusion'\n"
+              "local source = 'return function() stop() hook = debug.gethook() or false end'\n"
+              "fusion.observer = load(source, debug.getinfo(fusion.run).source)()\n"
+              "pcall(gpu.fuse(function(a) return a + 1 end), gpu.ones(4)) spin()",
+              "interrupted"));
+  CHECK(runs("require('gpu.fusion').observer = nil assert(hook == false)"));
 
   // The trial is taken back.
   CHECK(is_stopped("a, n = gpu.zeros(4), 0\n"

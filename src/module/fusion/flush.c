@@ -251,6 +251,7 @@ static bool run_chosen(lua_State *L, const Choice *choice) {
   record->is_running = true, record->pauses++, record->module->watched = false;
   int status = lua_pcall(L, 6, 0, 0);
   record->is_running = false, record->pauses--, record->module->watched = watched;
+  resume_interrupt(L, record->module);
   return status == LUA_OK;
 }
 

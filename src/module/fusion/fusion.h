@@ -17,6 +17,8 @@ void make_recordable(lua_State *L, const Operation *operation);
 bool is_recording(const Module *module);
 // A plan frees its own temporary arrays, so garbage is looked for only before it starts.
 bool is_running_plan(const Module *module);
+// Of module/interrupts.c. It must follow the run of a plan, in which an interrupt drops its hook.
+void resume_interrupt(lua_State *L, const Module *module);
 // Has operations run at once until the matching resume. NULL is allowed.
 void record_pause(struct Record *record);
 void record_resume(struct Record *record);
