@@ -106,13 +106,17 @@ static void declare_queues(Emitter *e) {
   if (cluster_size(&l->plan) > 1) line(e, "sync_cluster();");
 }
 
-static void add_prelude(Text *source, const char *name) {
-  const EmbeddedFile *file = embedded_find(arena_format(source->arena, "src/emit/prelude/%s.cuh", name));
+void add_prelude_file(Text *source, const char *name) {
+  const EmbeddedFile *file = embedded_find(arena_format(source->arena, "src/emit/prelude/%s", name));
   text_add_bytes(source, file->bytes, file->length);
   text_add(source, "\n");
 }
 
-void emit_cuda(Text *source, const Lowering *l) {
+static void add_prelude(Text *source, const char *name) {
+  add_prelude_file(source, arena_format(source->arena, "%s.cuh", name));
+}
+
+Emitter new_emitter(const Lowering *l, const Language *language) {
   Arena *arena = l->arena;
   Emitter e = {l,
                arena,
@@ -120,8 +124,20 @@ void emit_cuda(Text *source, const Lowering *l) {
                .body.arena = arena,
                .parameters.arena = arena,
                .wrappers.arena = arena,
-               .indent = 1};
+               .indent = 1,
+               .language = language};
   choose_forms(&e);
+  return e;
+}
+
+static const char *unrolled(Emitter *e, const Node *loop, int times) {
+  (void)loop;
+  return FORMAT("_Pragma(\"unroll %d\") ", times);
+}
+
+void emit_cuda(Text *source, const Lowering *l) {
+  static const Language cuda_c = {cuda_expression, cuda_statement, unrolled, NULL, NULL};
+  Emitter e = new_emitter(l, &cuda_c);
   declare_parameters(&e);
   declare_queues(&e);
   if (l->plan.starts_early) line(&e, "wait_for_earlier_kernels();");

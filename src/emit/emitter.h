@@ -12,7 +12,22 @@ typedef struct Form {
   bool folded;      // its expression is written where it is used
 } Form;
 
-typedef struct Emitter {
+typedef struct Emitter Emitter;
+
+// What differs between CUDA C and GLSL. They share the choice of variables, their declarations, and control flow.
+typedef struct Language {
+  // Element `i` of an expression node, from its operands.
+  const char *(*expression)(Emitter *e, const Node *node);
+  // Any node but an IF or a FOR.
+  void (*statement)(Emitter *e, const Node *node);
+  // What goes before a FOR that is to be unrolled so many times.
+  const char *(*unrolled)(Emitter *e, const Node *loop, int times);
+  // At the start of a FOR's region, and at its end. May be NULL.
+  void (*around_trip)(Emitter *e, const Node *loop, bool ends);
+  const char *reserved; // no name may start so; may be NULL
+} Language;
+
+struct Emitter {
   const Lowering *l;
   Arena *arena;
   Form *forms; // by id
@@ -22,12 +37,17 @@ typedef struct Emitter {
   const Where *where; // of the node being printed
   const char *file;   // of the last #line
   bool uses[OP_COUNT];
-} Emitter;
+  const Language *language;
+};
 
 #define FORMAT(...) arena_format(e->arena, __VA_ARGS__)
 
 // ---- emit.c
 
+// Stands inside the kernel's function, and has chosen the forms.
+Emitter new_emitter(const Lowering *l, const Language *language);
+// A file of the folder `prelude`.
+void add_prelude_file(Text *source, const char *name);
 // The name of one of the plan's parameters.
 const char *parameter(Emitter *e, ParameterKind kind, int index, int axis);
 void line(Emitter *e, const char *format, ...) PRINTF_LIKE(2);
@@ -40,8 +60,12 @@ bool is_expression(const Node *node);
 const char *element(Emitter *e, const Node *value);
 // The same in parentheses, if an operator could split it.
 const char *operand(Emitter *e, const Node *value);
-// Element `i` of an expression node, from its operands.
-const char *expression(Emitter *e, const Node *node);
+// Of the node's operands.
+const char *call(Emitter *e, const char *function, const Node *node);
+const char *infix(Emitter *e, const char *symbol, const Node *node);
+// A finite f32 or f64, with a point or an exponent and no suffix.
+const char *float_digits(Emitter *e, DType dtype, double value);
+const char *cuda_expression(Emitter *e, const Node *node);
 
 // ---- statement.c
 
@@ -50,9 +74,16 @@ void emit_region(Emitter *e, const Region *region);
 const char *variable(Emitter *e, const Node *value);
 // Declares the node's variable without a value.
 const char *declare(Emitter *e, const Node *node);
+// Likewise, and sets each element.
+void define_node(Emitter *e, const Node *node, const char *elements);
 void assign(Emitter *e, const char *name, const Node *value);
 // The head of a loop over `count` elements, or nothing for one.
 const char *each(Emitter *e, int count);
+// The operands from `first` up to `end`, with commas.
+const char *list(Emitter *e, const Node *node, int first, int end);
+// Of an access to shared memory, in bytes.
+const char *shared_offset(Emitter *e, const Node *node);
+void cuda_statement(Emitter *e, const Node *node);
 static inline const char *type_name(const Node *value) { return dtype_name(value->type.dtype); }
 
 // ---- mma.c

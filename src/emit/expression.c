@@ -103,6 +103,12 @@ static const char *float_from_bits(Emitter *e, DType dtype, const char *bits) {
   return FORMAT("bitcast<%s>(Bits<%s>(%s ^ unknown_zero()))", dtype_name(dtype), dtype_name(dtype), bits);
 }
 
+const char *float_digits(Emitter *e, DType dtype, double value) {
+  char *digits = FORMAT("%.*g", dtype == DTYPE_F32 ? 9 : 17, value), *comma = strchr(digits, ',');
+  if (comma) *comma = '.'; // the host's locale is its own business
+  return strpbrk(digits, ".e") ? digits : FORMAT("%s.0", digits);
+}
+
 static const char *literal(Emitter *e, DType dtype, Scalar value) {
   if (dtype == DTYPE_BOOL) return value.i ? "true" : "false";
   uint64_t bits = 0;
@@ -112,9 +118,7 @@ static const char *literal(Emitter *e, DType dtype, Scalar value) {
     if (bits == 1) return float_from_bits(e, dtype, "1");
     if (dtype_is_narrow(dtype)) return FORMAT("%s{%#" PRIx64 "}", name, bits);
     if (!isfinite(value.f)) return FORMAT("bitcast<%s>(%#" PRIx64 "%s)", name, bits, dtype == DTYPE_F32 ? "u" : "ull");
-    char *digits = FORMAT("%.*g", dtype == DTYPE_F32 ? 9 : 17, value.f), *comma = strchr(digits, ',');
-    if (comma) *comma = '.'; // the host's locale is its own business
-    return FORMAT("%s%s%s", digits, strpbrk(digits, ".e") ? "" : ".0", dtype == DTYPE_F32 ? "f" : "");
+    return FORMAT("%s%s", float_digits(e, dtype, value.f), dtype == DTYPE_F32 ? "f" : "");
   }
   const char *suffix = dtype_bytes(dtype) == 8 ? "ll" : "";
   if (dtype_is_narrow(dtype)) return FORMAT("%s(%" PRId64 ")", name, value.i);
@@ -125,7 +129,7 @@ static const char *literal(Emitter *e, DType dtype, Scalar value) {
 
 const char *element(Emitter *e, const Node *value) {
   const Form *form = &e->forms[value->id];
-  if (!form->name) return expression(e, value);
+  if (!form->name) return e->language->expression(e, value);
   return is_tile(value) ? FORMAT("%s[i]", form->name) : form->name;
 }
 
@@ -146,11 +150,11 @@ static const char *arguments(Emitter *e, const Node *node) {
   return list;
 }
 
-static const char *call(Emitter *e, const char *function, const Node *node) {
+const char *call(Emitter *e, const char *function, const Node *node) {
   return FORMAT("%s(%s)", function, arguments(e, node));
 }
 
-static const char *infix(Emitter *e, const char *symbol, const Node *node) {
+const char *infix(Emitter *e, const char *symbol, const Node *node) {
   const char *left = operand(e, node->operands[0]);
   return FORMAT("%s %s %s", left, symbol, operand(e, node->operands[1]));
 }
@@ -245,7 +249,7 @@ static bool sets_masked_bits(const Emitter *e, const Node *node) {
          !e->forms[masked->id].fixed_size && ir_as_constant(node->operands[1]) && ir_as_constant(masked->operands[1]);
 }
 
-const char *expression(Emitter *e, const Node *node) {
+const char *cuda_expression(Emitter *e, const Node *node) {
   static const char *const symbols[OP_COUNT] = {
       [OP_AND] = "&", [OP_OR] = "|", [OP_XOR] = "^", [OP_EQ] = "==", [OP_NE] = "!=", [OP_LT] = "<", [OP_LE] = "<="};
   Node *const *operands = node->operands;

@@ -1,4 +1,6 @@
 // Variables, control flow, and the operations that are statements.
+#include <string.h>
+
 #include "emit/emitter.h"
 
 const char *each(Emitter *e, int count) {
@@ -6,7 +8,8 @@ const char *each(Emitter *e, int count) {
 }
 
 static const char *name_for(Emitter *e, const Node *node) {
-  return name_like(e->arena, node->name, FORMAT("%d", node->id));
+  const char *name = name_like(e->arena, node->name, FORMAT("%d", node->id)), *reserved = e->language->reserved;
+  return reserved && !strncmp(name, reserved, strlen(reserved)) ? FORMAT("v%s", name) : name;
 }
 
 // Declares a variable like `value`, and sets it to `elements` unless that is NULL.
@@ -25,7 +28,7 @@ const char *declare(Emitter *e, const Node *node) {
   return e->forms[node->id].name;
 }
 
-static void define_node(Emitter *e, const Node *node, const char *elements) {
+void define_node(Emitter *e, const Node *node, const char *elements) {
   define(e, e->forms[node->id].name = name_for(e, node), node, elements);
 }
 
@@ -78,11 +81,12 @@ static void emit_for(Emitter *e, const Node *node) {
   const char *counter = name_for(e, parameters[FOR_COUNTER]), *type = count->range.high <= INT32_MAX ? "i32" : "i64";
   const char *test = ir_is_integer(count, FOREVER) ? "" : FORMAT("%s < %s(%s)", counter, type, element(e, count));
   e->forms[parameters[FOR_COUNTER]->id].name = FORMAT("i64(%s)", counter);
-  const char *unroll = node->thread_notes && node->thread_notes->unroll
-                           ? FORMAT("_Pragma(\"unroll %d\") ", node->thread_notes->unroll)
-                           : "";
+  int times = node->thread_notes ? node->thread_notes->unroll : 0;
+  const char *unroll = times ? e->language->unrolled(e, node, times) : "";
   line(e, "%sfor (%s %s = 0; %s; %s++) {", unroll, type, counter, test, counter);
+  if (e->language->around_trip) e->language->around_trip(e, node, false);
   emit_region(e, body);
+  if (e->language->around_trip) e->language->around_trip(e, node, true);
 
   // All the yields are read before any carried variable changes.
   bool can_stop = !ir_is_integer(yields[FOR_GOES_ON], true);
@@ -101,13 +105,12 @@ static void emit_for(Emitter *e, const Node *node) {
 
 static const char *array_of(Emitter *e, const Node *node) { return parameter(e, PARAMETER_DATA, node->at.index, 0); }
 
-static const char *shared_offset(Emitter *e, const Node *node) {
+const char *shared_offset(Emitter *e, const Node *node) {
   const char *base = operand(e, node->operands[SHARED_BASE]);
   return FORMAT("%s + %s", base, operand(e, node->operands[SHARED_OFFSETS]));
 }
 
-// The operands from `first` up to `end`, with commas.
-static const char *list(Emitter *e, const Node *node, int first, int end) {
+const char *list(Emitter *e, const Node *node, int first, int end) {
   const char *text = element(e, node->operands[first]);
   for (int i = first + 1; i < end; i++) text = FORMAT("%s, %s", text, element(e, node->operands[i]));
   return text;
@@ -231,10 +234,8 @@ static void emit_over_registers(Emitter *e, const Node *node) {
   line(e, any ? "%s%s = %s | (%s);" : "%s%s = minimum<i64>(%s, %s);", each_one, name, name, value);
 }
 
-static void emit_node(Emitter *e, const Node *node) {
+void cuda_statement(Emitter *e, const Node *node) {
   switch (node->op) {
-  case OP_IF: emit_if(e, node); break;
-  case OP_FOR: emit_for(e, node); break;
   case OP_SHUFFLE:
   case OP_SHUFFLE_XOR:
     define_node(
@@ -297,14 +298,14 @@ static void emit_node(Emitter *e, const Node *node) {
   case OP_RECORD: emit_record(e, node); break;
   case OP_EXIT: line(e, "return;"); break;
   default:
-    if (!e->forms[node->id].folded) define_node(e, node, expression(e, node));
+    if (!e->forms[node->id].folded) define_node(e, node, cuda_expression(e, node));
   }
 }
 
 void emit_region(Emitter *e, const Region *region) {
   EACH_NODE (node, region) {
     e->where = node->where;
-    emit_node(e, node);
+    (node->op == OP_IF ? emit_if : node->op == OP_FOR ? emit_for : e->language->statement)(e, node);
   }
   if (region->owner) e->where = region->owner->where;
 }
