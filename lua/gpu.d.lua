@@ -341,7 +341,11 @@
 ---@field lanes integer? # The threads of a warp.
 ---@field shared_memory integer? # The most that a block can have, in bytes.
 ---@field async_copy boolean? # cp.async.
----@field mma_sync boolean? # Tensor cores.
+---@field relayed_copies boolean? # Those copies wait in registers, so a loop has two stages at most.
+---@field mma_sync boolean? # Tensor cores, for f16.
+---@field bf16_mma boolean? # For bf16 too.
+---@field other_mma boolean? # And for tf32, 8-bit integers and the f8s.
+---@field ldmatrix boolean? # Loads their operands from shared memory.
 ---@field short_f8_sums boolean? # mma.sync sums f8 products in about 13 bits.
 ---@field f64_mma boolean? # Tensor cores that are fast at f64.
 ---@field stmatrix boolean? # Stores the result of an mma to shared memory.
@@ -350,6 +354,10 @@
 ---@field wgmma boolean? # Tensor cores that run in the background.
 ---@field register_trading boolean? # setmaxnreg.
 ---@field early_start boolean? # A kernel may start while the one before it ends.
+---@field textures boolean? # A texture unit that can sample an array.
+---@field progress boolean? # A block that has started keeps running while another waits for it.
+---@field subnormals boolean? # Arithmetic keeps subnormal numbers.
+---@field f64 boolean? # Arithmetic in that dtype.
 
 ---@class gpu.Device
 ---@field id string # "cpu", "cuda:0" and so on.

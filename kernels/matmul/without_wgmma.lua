@@ -76,7 +76,8 @@ local MMA_SYNC_TILES = {
 local function tiling_for(product, can)
   local dtype, bytes = product.dtype, core.element_bytes[product.dtype]
   if bytes == 8 then return { tiles = WIDE_TILES, depth = 32, speed = 1e3, ending = 29 } end
-  if not can.mma_sync or dtype == "bool" or dtype == "f32" and not product.tf32 then
+  local has_cores = dtype == "f16" and can.mma_sync or dtype == "bf16" and can.bf16_mma or can.other_mma
+  if not has_cores or dtype == "bool" or dtype == "f32" and not product.tf32 then
     return { tiles = FMA_TILES, depth = 32, speed = 1e3, ending = 10 }
   end
   return { tiles = MMA_SYNC_TILES, depth = (can.tma and 128 or 64) // bytes, speed = 2e3 / bytes, ending = 100 }

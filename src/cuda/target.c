@@ -24,6 +24,9 @@ bool cuda_parse_target(const char *arch, Target *target) {
       .shared_bytes = kilobytes << 10,
       .async_copy = sm >= 80,
       .mma_sync = sm >= 80,
+      .bf16_mma = sm >= 80,
+      .other_mma = sm >= 80,
+      .ldmatrix = sm >= 80,
       // From sm_90 to sm_110 the instruction becomes ones on f16, and sm_120 is known to keep 25 bits.
       .short_f8_sums = sm < 90 || (sm > 110 && sm != 120),
       .f64_mma = sm == 80 || sm == 90 || sm == 100, // the others have it at the pace of their few f64 units
@@ -33,6 +36,10 @@ bool cuda_parse_target(const char *arch, Target *target) {
       .wgmma = hopper,
       .register_trading = sm >= 90 && specific,
       .early_start = sm >= 90,
+      .textures = true,
+      .progress = true,
+      .subnormals = true,
+      .f64 = true,
   };
   snprintf(target->name, sizeof target->name, "sm_%d", sm);
   return true;

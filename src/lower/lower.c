@@ -148,6 +148,7 @@ Lowering *lower_kernel(Arena *arena, const Kernel *kernel, const Target *target,
                        const LowerOptions *options) {
   check_dump(arena, options);
   int stages = facts->stages ? min_int(facts->stages, MOST_STAGES) : USUAL_STAGES;
+  if (target->relayed_copies) stages = 2;
   Budget budget = {.stages = max_int(stages, 2), .tma_stores = true, .side_loads = true, .rings = true, .split = true};
   arena->limit = MOST_BYTES; // NVRTC would take many minutes over what comes near it
   for (;;) {

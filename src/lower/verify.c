@@ -109,7 +109,7 @@ static void verify_shared(const Lowering *l, const Node *node) {
     const Node *moved = node->op == OP_SHARED_READ ? node : operands[SHARED_VALUES];
     EXPECT(fills_vectors(moved, vectors));
     if (!node->at.matrices) break;
-    EXPECT(node->op == OP_SHARED_READ ? l->target.mma_sync : l->target.stmatrix);
+    EXPECT(node->op == OP_SHARED_READ ? l->target.ldmatrix : l->target.stmatrix);
     EXPECT(moved->type.dtype == DTYPE_U32 && count_of(moved) == node->at.matrices * vectors);
   }
   }

@@ -4,6 +4,8 @@
 -- the total of tile s - 1, or, if it is the first of its group, of all the tiles before s. So tile s needs the slots
 -- from its group's first to s, and only a group's last tile waits before it fills the next slot. Which totals are
 -- combined with which never depends on timing, so the same call gives the same bits.
+--
+-- Where a block may not wait for another, the elements are read twice: first for the tiles' totals, which are scanned.
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
@@ -87,7 +89,8 @@ local function link(how, slots, index, totals, group)
   return earlier
 end
 
-local scan = gpu.kernel(function(outs, xs, how, shape, tickets, slots)
+-- With no `outs` it stores each tile's total in `ends`. With both, `ends` holds the totals up to each tile's end.
+local scan = gpu.kernel(function(outs, xs, how, shape, tickets, slots, ends)
   how = lines.typed(how)
   local index = { gpu.bid(1), gpu.bid(2), gpu.bid(3) }
   if slots then -- Blocks start in any order, so each takes the next tile: those that it waits for have then started.
@@ -111,7 +114,16 @@ local scan = gpu.kernel(function(outs, xs, how, shape, tickets, slots)
     totals = last_of(how, parts[part])
   end
   local earlier = slots and link(how, slots, index, totals, math.min(shape[2] // 4, LONGEST_GROUP))
-  for part, tiles in ipairs(parts) do
+  for k, array in ipairs(ends or {}) do
+    if not outs then
+      array:store(index, totals[k])
+    else
+      earlier = earlier or {}
+      local before = array:load({ index[1], index[2] - 1, index[3] }, totals[k].shape, { pad = 0 })
+      earlier[k] = gpu.where(index[2] > 1, before, how.identities[k])
+    end
+  end
+  for part, tiles in ipairs(outs and parts or {}) do
     for k, tile in ipairs(earlier and lines.combine(how, earlier, tiles) or tiles) do
       outs[k]:store(place(part), tile)
     end
@@ -137,11 +149,20 @@ local function scan_folded(outs, xs, how)
   local shape = lines.tile(xs[1], area)
   local grid = lines.grid(xs[1], shape)
   grid.warps = warps
-  if grid[2] == 1 then return scan:launch(grid, outs, xs, how, shape, nil, nil) end
+  if grid[2] == 1 then return scan:launch(grid, outs, xs, how, shape, nil, nil, nil) end
+  if operands.devices[xs[1].device].capabilities.progress == false then
+    local ends = {}
+    for k, dtype in ipairs(how.dtypes) do
+      ends[k] = gpu.empty({ outer, grid[2], inner }, { dtype = dtype, device = xs[1].device })
+    end
+    scan:launch(grid, nil, xs, how, shape, nil, nil, ends)
+    scan_folded(ends, ends, how)
+    return scan:launch(grid, outs, xs, how, shape, nil, nil, ends)
+  end
 
   local zeros <close> = gpu.zeros(words * outer * grid[2] * inner + 1, { dtype = "u64", device = xs[1].device })
   local slots = zeros:slice(1, 1, -2):reshape { words, outer, grid[2], inner }
-  scan:launch(grid, outs, xs, how, shape, zeros:slice(1, -1), slots)
+  scan:launch(grid, outs, xs, how, shape, zeros:slice(1, -1), slots, nil)
 end
 
 -- The arrays have one shape. With no axis they are flattened.

@@ -75,7 +75,8 @@ static bool match_matrices(const Shared *shared, const Layout *layout, DType dty
 Node *read_shared_words(Distributor *d, const Shared *shared, const Layout *layout, DType dtype) {
   Layout rows;
   Attributes how = {0};
-  if (!match_matrices(shared, layout, dtype, &rows, &how)) return packed(d, read_shared(d, shared, layout, dtype));
+  if (!d->l->target.ldmatrix || !match_matrices(shared, layout, dtype, &rows, &how))
+    return packed(d, read_shared(d, shared, layout, dtype));
   return ir_node(d->b, OP_SHARED_READ, register_type(DTYPE_U32, how.matrices << rows.registers.count), &how,
                  OPERANDS(shared->base, shared_offsets(d, shared, &rows)));
 }

@@ -7,6 +7,7 @@ enum {
   USUAL_THREADS = 7,    // more gain nothing until registers run short
   MOST_MMA_THREADS = 8, // beyond these, a thread has too few registers for its sums
   MOST_THREADS = 10,
+  MOST_WARPS = 5,
   // The elements of a tile that one thread holds.
   FMA_SHARE = 2,      // the fewest sums of multiply-adds that reuse their operands
   USUAL_SHARE = 3,    // a vector or two
@@ -52,7 +53,8 @@ static int threads_for_mma(const Lowering *l, const Node *mma, bool chained) {
 }
 
 static int wanted_threads(const Lowering *l, const TileSizes *sizes) {
-  if (l->facts.warps) return l->target.lane_bits + log2_ceil(l->facts.warps);
+  // The hint counts 32 threads to a warp on any GPU, so that it leaves each the same share of a tile.
+  if (l->facts.warps) return FEWEST_THREADS + log2_ceil(l->facts.warps);
   MmaSurvey survey = survey_mmas(l);
   if (!survey.mmas.count)
     return max_int(min_int(sizes->largest - USUAL_SHARE, USUAL_THREADS), sizes->largest - ROOMY_SHARE);
@@ -66,6 +68,7 @@ void choose_threads(Lowering *l) {
   TileSizes sizes = {0};
   ir_walk(l->kernel->body, measure_node, &sizes);
   int fewest = max_int(max_int(FEWEST_THREADS, l->target.lane_bits), sizes.largest - LARGEST_SHARE);
-  l->thread_bits = clamp_int(wanted_threads(l, &sizes), fewest, MOST_THREADS);
+  l->thread_bits =
+      clamp_int(wanted_threads(l, &sizes), fewest, min_int(MOST_THREADS, l->target.lane_bits + MOST_WARPS));
   l->plan.threads = 1 << l->thread_bits;
 }

@@ -104,10 +104,17 @@ static void spread_over_banks(Layout *sums) {
 
 static void plan_mma_sync(const Planner *p, const Node *mma, MmaPlan *plan) {
   Dealer d = {.shape = &mma->type.shape};
+  // Without ldmatrix to transpose it, a lane reads a few neighbouring columns of `b`, one for each of as many
+  // instructions. The next product would want them in their order.
+  enum { NEIGHBOUR_BITS = 2 };
+  Linear neighbours = {0};
+  if (!p->l->target.ldmatrix && plan->across[MMA_B] && !(p->survey.chained && p->feeds_mma[mma->id]))
+    deal(&d, &neighbours, outer_axis(mma, MMA_B), min_int(NEIGHBOUR_BITS, outer_bits(mma, MMA_B) - MMA_COLUMN_BITS));
   plan->sums = deal_fragment(&d);
+  for (int bit = 0; bit < neighbours.count; bit++) linear_push(&plan->sums.registers, neighbours.images[bit]);
   // The lanes of f64 sums do not suit the next product.
   plan->a_in_registers = p->survey.from_mma[mma->operands[MMA_A]->id] && input_of(mma) != DTYPE_F64;
-  if (!p->survey.chained)
+  if (!p->survey.chained && !neighbours.count)
     deal(&d, &plan->sums.registers, outer_axis(mma, MMA_B), bits_left(&d, outer_axis(mma, MMA_B)) > 1);
   deal_threads(&d, &plan->sums, p->l->thread_bits, p->survey.chained);
   if (input_of(mma) == DTYPE_F64) spread_over_banks(&plan->sums);

@@ -7,6 +7,8 @@
 static const char *tensor_core_obstacle(const Lowering *l, const Node *mma) {
   DType input = input_of(mma);
   if (!l->target.mma_sync) return "gputile uses them from sm_80 on";
+  if (input != DTYPE_F16 && !(input == DTYPE_BF16 ? l->target.bf16_mma : l->target.other_mma))
+    return "on this device gputile has none for that dtype; convert both operands to f16";
   if (input == DTYPE_F32 && !mma->at.tf32)
     return "they have no true f32; give {tf32 = true}, or convert both operands to bf16, or both to f16";
   if (input == DTYPE_F64 && !l->target.f64_mma) return "this GPU's are no faster at f64";

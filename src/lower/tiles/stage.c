@@ -179,6 +179,7 @@ static void stage_read(Stager *s, Node *read) {
   const Node *loop = enclosing_loop(read);
   bool is_operand = s->operand[read->id];
   bool asked = l->facts.stages > 1 && !s->has_mma && loop && read->region->owner == loop && runs_all_iterations(loop);
+  if (!is_operand && l->target.relayed_copies) return; // it would go from registers to registers
   if (!is_operand && !asked && !(loop && s->around_mma[loop->id])) return;
 
   TileNotes *notes = note_tile(l, read);

@@ -9,6 +9,7 @@ static Node *as_f32(Builder *b, Node *x) { return ir_astype(b, x, DTYPE_F32); }
 static const char *texture_obstacle(const Lowering *l, const Node *sample) {
   const Node *view = access_view(sample);
   int array = view->at.index, rank = l->kernel->arrays.items[array].rank;
+  if (!l->target.textures) return "gputile uses textures only with CUDA";
   if (!l->facts.arrays[array].texturable)
     return "a texture is a whole array of u8, u16, f16 or f32 that starts on a multiple of 512 bytes, "
            "with rows a multiple of 32 bytes apart, and at most 65,000 elements each way";
