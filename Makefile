@@ -4,6 +4,7 @@
 # make test         run the specs; make test-5.5 runs the front end's under Lua 5.5
 # make fuzz         compare random kernels between the GPU, the CPU and plain Lua
 # make sanitize     run them under ASan, UBSan and TSan; make fuzz-readers fuzzes the file readers
+# make test-vulkan  run some specs on lavapipe, a Vulkan driver for the CPU
 # make lint         check format, style and types; make format mends the first
 # make bench        measure speed beside the peers
 # make install      install under PREFIX; make uninstall undoes it
@@ -50,7 +51,10 @@ ALL_CFLAGS := -std=c11 -D_GNU_SOURCE -Wall -Wextra -ffp-contract=off -fPIC -fvis
 
 CLI_SOURCES := $(wildcard src/cli/*.c)
 SOURCES := $(filter-out $(CLI_SOURCES),$(wildcard src/*/*.c src/*/*/*.c))
-EMBEDDED := $(sort $(shell find lua kernels src/emit/prelude -name '*.lua' ! -name '*.d.lua' -o -name '*.cuh' 2>/dev/null))
+# Vulkan's back end needs its headers, from version 1.3 on, and is left out where there are none.
+HAS_VULKAN := $(shell $(CC) $(CPPFLAGS) -x c -include vulkan/vulkan_core.h -E -dM /dev/null 2>&1 | grep -o 'VK_VERSION_1_3 ')
+SOURCES := $(if $(HAS_VULKAN),$(SOURCES),$(filter-out src/vulkan/% src/emit/glsl/%,$(SOURCES)))
+EMBEDDED := $(sort $(shell find lua kernels src/emit/prelude -name '*.lua' ! -name '*.d.lua' -o -name '*.cuh' -o -name '*.glsl' 2>/dev/null))
 OBJECTS := $(SOURCES:src/%.c=build/obj/%.o) build/obj/files/json.o build/obj/embedded.o
 CLI_OBJECTS := $(CLI_SOURCES:src/%.c=build/obj/%.o) build/obj/cli/embedded.o
 
@@ -99,6 +103,10 @@ build/obj/%.o: src/%.c | prerequisites
 build/obj/%.o: src/%.cpp | prerequisites
 	@mkdir -p $(@D)
 	$(CC) $(subst -std=c11,-std=c++17,$(ALL_CFLAGS)) -fno-exceptions -fno-rtti -MMD -MP -c -o $@ $<
+
+# It is built again once Vulkan's headers have come.
+build/obj/module/backends.o: $(if $(HAS_VULKAN),build/obj/vulkan/backend.o)
+build/obj/module/backends.o: ALL_CFLAGS += $(if $(HAS_VULKAN),,-DWITHOUT_VULKAN)
 
 # The CPU's inner loops are written for the vectoriser; these flags change no result.
 LOOP_CFLAGS := -O2 -g1 -ftree-vectorize -fno-math-errno -fno-trapping-math

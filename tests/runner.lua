@@ -1,5 +1,6 @@
 -- Runs spec files, each in a process of its own, and adds up their results. `make test` calls it.
 --   lua5.4 tests/runner.lua JOBS CAPABILITIES SPEC...
+-- With "lavapipe" for the capabilities, it runs the specs of devices there, and no others.
 package.cpath = "build/?.so;" .. package.cpath
 local LOGS, SECONDS_ALLOWED = "build/test-logs", 600
 local lua, parallel, capabilities = arg[-1], arg[1], arg[2]
@@ -19,7 +20,8 @@ local busted = package.searchpath("busted.runner", package.path) and output_of("
   or "tests/bare.lua"
 -- For the processes that specs start. They set LUA_CPATH, which a variable for this version would hide.
 local settings = ("unset LUA_CPATH_5_%s; LUA=%s BUSTED='%s'"):format(_VERSION:sub(-1), lua, busted)
-local has_gpu = require("gpu").devices()[1].id ~= "cpu"
+local on_lavapipe = capabilities == "lavapipe"
+local has_gpu = on_lavapipe or require("gpu").devices()[1].id:find "^cuda"
 
 local jobs = {}
 local function add(title, prefix, arguments)
@@ -41,7 +43,11 @@ for capability in (has_gpu and "" or capabilities):gmatch "%S+" do
   end
 end
 for _, spec in ipairs { table.unpack(arg, 3) } do
-  add(spec, "", spec)
+  if on_lavapipe then
+    add(spec .. " on lavapipe", "tests/vulkan/run", "--lazy --filter=' on vulkan:%d' " .. spec)
+  else
+    add(spec, "", spec)
+  end
 end
 
 assert(os.execute(("rm -rf %s && mkdir -p %s"):format(LOGS, LOGS)))

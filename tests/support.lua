@@ -8,10 +8,13 @@ support.standin = os.getenv "STANDIN" ~= nil
 -- True under `make sanitize`.
 support.sanitized = os.getenv "SANITIZED" ~= nil
 
+-- The id of the one device that the specs of devices are to run on, or nil.
+support.only = os.getenv "TEST_DEVICE"
+
 -- The title matters: `make test` picks the specs for the stand-in by their " on cuda:N".
 local function describe_devices(title, body, with_cpu)
   local gpu = require "gpu"
-  local devices = gpu.devices()
+  local devices = support.only and { gpu.device(support.only) } or gpu.devices()
   assert(not support.standin or devices[1].id ~= "cpu", "the stand-in driver did not load")
   for _, device in ipairs(devices) do
     if with_cpu or device.id ~= "cpu" then
@@ -30,6 +33,14 @@ function support.each_device(title, body) describe_devices(title, body, not supp
 
 -- Likewise, without the CPU.
 function support.each_gpu(title, body) describe_devices(title, body, false) end
+
+-- Whether the device in use is a GPU without that capability.
+function support.lacks(capability) return require("gpu").device().capabilities[capability] == false end
+
+-- Whether it is one whose blocks cannot have so many kilobytes of shared memory.
+function support.lacks_room(kilobytes)
+  return (require("gpu").device().capabilities.shared_memory or math.huge) < kilobytes << 10
+end
 
 function support.quote(word) return "'" .. tostring(word):gsub("'", [['\'']]) .. "'" end
 

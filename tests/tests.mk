@@ -17,6 +17,20 @@ test-5.5:
 	@[ ! -d build/standin ] || { mkdir -p build/5.5/build && cp -au build/standin build/5.5/build; }
 	@$(MAKE) -s -C build/5.5 test LUA='$(LUA_55)' LUA_VERSION=5.5 CFLAGS=-O0 LOOP_CFLAGS= CAPABILITIES= SPECS='$(SPECS_55)'
 
+# Mesa's Vulkan for the CPU, with shaderc and the validation layer. Those of Debian 12 are too old.
+lavapipe: build/lavapipe/layers
+build/lavapipe/layers:
+	micromamba create -q -y -p '$(CURDIR)/build/lavapipe' -c conda-forge mesa-lavapipe=26.2 shaderc vulkan-validation-layers
+	mkdir $@ && sed 's|"libVk|"../lib/libVk|' $(@D)/share/vulkan/explicit_layer.d/*validation.json >$@/validation.json
+
+# The specs of devices, on lavapipe. It compiles slowly, so by default it runs a sample.
+VULKAN_SPECS ?= $(patsubst %,tests/%_spec.lua,fuzz/fuzz vulkan/device vulkan/math rules/indices kernels/small_matmul \
+  $(addprefix lower/,memory pairs f8 numbers excerpts textures) $(addprefix tile/,operations memory parts) ir/numbers \
+  $(addprefix runtime/,devices messages graphs streams ending together tuning) front/format front/elements \
+  $(addprefix module/,arrays views kernel random))
+test-vulkan: all lavapipe
+	@GPUTILE_VERIFY=1 $(LUA) tests/runner.lua $(TEST_JOBS) lavapipe $(VULKAN_SPECS)
+
 # make fuzz tries new seeds for FUZZ_SECONDS, on the stand-in if there is no GPU. docs/trust.md has more.
 FUZZ_SEED ?= $(shell date +%s)000
 FUZZ_SECONDS ?= 300
@@ -30,4 +44,4 @@ fuzz: all
 	  GPUTILE_DEVICE=cpu $(LUA) tests/fuzz/run.lua fusion $$seed 2000 $(TEST_JOBS) && \
 	  $$standin $(LUA) tests/fuzz/run.lua tiles $$seed 1000000 $(TEST_JOBS) $(FUZZ_SECONDS)
 
-.PHONY: test test-5.5 fuzz
+.PHONY: test test-5.5 lavapipe test-vulkan fuzz

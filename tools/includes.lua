@@ -10,7 +10,7 @@ local LAYERS = {
   { "lower" },
   { "emit", "distributed" },
   { "runtime", "front", "files" },
-  { "cpu", "cuda" },
+  { "cpu", "cuda", "vulkan" },
   { "module" },
   { "cli" },
 }

@@ -24,9 +24,9 @@ static const char usage[] =
     "  -W            show every Lua warning\n"
     "  --            stop reading options\n"
     "  -             stop reading options and run standard input\n"
-    "  --device ID   run on this device: cpu, cuda:0, ...\n"
+    "  --device ID   run on this device: cpu, cuda:0, vulkan:0, ...\n"
     "  --check       look for mistakes in kernels, at a cost in speed\n"
-    "  --dump WHAT   print each kernel's ir, cuda or ptx to standard error; ir:PASS is after that pass\n"
+    "  --dump WHAT   print each kernel's ir, cuda, ptx or glsl to standard error; ir:PASS is after that pass\n"
     "  --explain     say which of each kernel's lines are fast on a GPU, and why others are not\n"
     "  --profile     print calls, time and compile time by kernel at the end\n"
     "  --bundle FILE add the kernels that the script launches to FILE, to run them without NVRTC\n"
@@ -64,7 +64,7 @@ static const struct {
                 {"--arch", "GPUTILE_BUNDLE_ARCH"}};
 
 static bool names_dumps(const char *list) {
-  static const char *const dumps[] = {"ir", "cuda", "ptx"};
+  static const char *const dumps[] = {"ir", "cuda", "ptx", "glsl", "spvasm"};
   for (size_t length; *list; list += length + (list[length] == ',')) {
     length = strcspn(list, ",");
     bool known = length > strlen("ir:") && !strncmp(list, "ir:", strlen("ir:")); // the compiler knows its passes
@@ -83,7 +83,7 @@ static bool parse_setting(Command *command, int *at) {
     const char *value = word[length] ? word + length + 1 : command->words[++*at];
     if (!value || !*value || *value == '-') return refuse("'%s' needs an argument", settings[i].option);
     if (!strcmp(settings[i].option, "--dump") && !names_dumps(value))
-      return refuse("--dump takes ir, ir:PASS, cuda or ptx, or several with commas, not '%s'", value);
+      return refuse("--dump takes ir, ir:PASS, cuda, ptx, glsl or spvasm, or several with commas, not '%s'", value);
     setenv(settings[i].variable, value, 1);
     return true;
   }

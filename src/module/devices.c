@@ -89,9 +89,10 @@ static int gpu_devices(lua_State *L) {
   Device *list[MAX_DEVICES];
   int count = runtime_list_devices(&module_of(L)->runtime, list);
   lua_createtable(L, count, 0);
-  for (int i = 0; i < count; i++) {
+  for (int i = 0, listed = 0; i < count; i++) {
+    if (list[i]->is_software) continue;
     push_device(L, list[i]);
-    lua_rawseti(L, -2, i + 1);
+    lua_rawseti(L, -2, ++listed);
   }
   return 1;
 }

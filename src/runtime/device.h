@@ -70,7 +70,7 @@ typedef struct DeviceOps {
 
   // A device may lack any of the groups below.
 
-  // ---- Streams and events, for streams.h. Without them, work is done by the time it has been queued.
+  // ---- Streams and events, for streams.h. Without them, all its work is in one order, which `drain` waits for.
   // Sets stream->handle.
   bool (*create_stream)(Stream *stream, Error *error);
   // Sets the event to the end of what the stream has queued, and first makes it if it is NULL.
@@ -115,6 +115,7 @@ struct Device {
   int ordinal;             // the number in its id
   struct Streams *streams; // NULL if it has none
   bool is_host;            // the host can use its addresses
+  bool is_software;        // it is a GPU that the CPU imitates, and is reached by its id alone
   char id[16], name[128];
   char arch[16];       // such as "sm_90a"; empty for the CPU
   Target target;       // what that name stands for

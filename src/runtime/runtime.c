@@ -192,7 +192,7 @@ static void describe_device(Text *text, const Device *device) {
   if (device->is_host)
     text_add(text, "threads\n");
   else
-    text_add(text, "multiprocessors, %s\n", device->arch);
+    text_add(text, "multiprocessors, %s%s\n", device->arch, device->is_software ? ", in software" : "");
 }
 
 void runtime_describe(Runtime *runtime, Text *text) {

@@ -117,7 +117,8 @@ describe("the interpreter", function()
       ["-vi"] = "unrecognized option '-vi'",
       ["-l"] = "'-l' needs an argument",
       ["--device"] = "'--device' needs an argument",
-      ["--dump ir,x.lua"] = "--dump takes ir, ir:PASS, cuda or ptx, or several with commas, not 'ir,x.lua'",
+      ["--dump ir,x.lua"] = "--dump takes ir, ir:PASS, cuda, ptx, glsl or spvasm, "
+        .. "or several with commas, not 'ir,x.lua'",
       ["--dump -i"] = "'--dump' needs an argument",
     } do
       local out, err, status = shell.run(gputile .. " -e 'print(1)' " .. words)

@@ -55,10 +55,11 @@ end)
 
 support.each_gpu("random kernels of tiles", function(device)
   it("agree with the CPU, and with plain Lua", function()
-    if device ~= gpu.devices()[1].id then return pending "only the first GPU is fuzzed" end
-    local pipe <close> = assert(io.popen "${LUA:-lua5.4} tests/fuzz/run.lua tiles 1 58 2>&1")
+    if device ~= (support.only or gpu.devices()[1].id) then return pending "only the first GPU is fuzzed" end
+    local count = gpu.device().name:find "^llvmpipe" and 24 or 58 -- which compiles slowly
+    local pipe <close> = assert(io.popen(("${LUA:-lua5.4} tests/fuzz/run.lua tiles 1 %d 2>&1"):format(count)))
     local output = pipe:read "a"
-    assert.is_true(tonumber(output:match "^(%d+) agreed, 0 failed" or 0) >= 55, output)
+    assert.is_true(tonumber(output:match "^(%d+) agreed, 0 failed" or 0) >= count - 3, output)
     expect_agreement "run edges 121 4"
     expect_agreement "run numbers 1501 6"
   end)

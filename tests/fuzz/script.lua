@@ -8,12 +8,16 @@ local gpu = require "gpu"
 local Writer = require "fuzz.writer"
 local script = {}
 
+-- Without them, no input is one, and an output that is one may be 0.
+script.subnormals = true
+
 local POOL_SIZE = 10007
 
 local function wild_number(w, info)
   if info.kind == "float" then
     if w:chance(10) then
-      return w:pick { 0.0, -0.0, 1 / 0, -1 / 0, 0 / 0, 0.5, -2.5, 65504.0, 2.0 ^ 31, -2.0 ^ 63, 1e-40 }
+      local tiny = script.subnormals and 1e-40 or 1e-30
+      return w:pick { 0.0, -0.0, 1 / 0, -1 / 0, 0 / 0, 0.5, -2.5, 65504.0, 2.0 ^ 31, -2.0 ^ 63, tiny }
     end
     return w:random(-1 << 28, 1 << 28)
       * (1 + 2.0 ^ -30)
@@ -90,6 +94,7 @@ end
 local function close(x, y, tolerance)
   return x == y
     or x ~= x and y ~= y
+    or not script.subnormals and y == 0 and math.abs(x) < 2.0 ^ -126
     or tolerance > 0 and math.abs(x - y) <= tolerance * math.max(math.abs(x), 1e-4) and x - x == 0
 end
 

@@ -1,7 +1,7 @@
 -- Tries cases in worker processes, since a faulty kernel can crash its process, hang it or cost it the GPU.
 local trial = {}
 
-local SECONDS_OF_SILENCE = os.getenv "STANDIN" and 120 or 25
+local SECONDS_OF_SILENCE = (os.getenv "STANDIN" or os.getenv "TEST_DEVICE") and 120 or 25
 local CASES_A_WORKER = 400
 
 -- Passes the worker's lines on, and ends it if it falls silent.

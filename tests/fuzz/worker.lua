@@ -1,4 +1,4 @@
--- Runs scripts on the CPU and on the first GPU. trial.lua starts it and reads what it says.
+-- Runs scripts on the CPU and on TEST_DEVICE or the first GPU. trial.lua starts it and reads what it says.
 --   lua5.4 tests/fuzz/worker.lua DEADLINE CASE...
 -- A case is a seed or a file. Lines that start with @ are for the reader, and the rest are the kernels' own.
 package.path, package.cpath = "tests/?.lua;" .. package.path, "build/?.so;" .. package.cpath
@@ -11,7 +11,8 @@ local function say(...)
   io.flush()
 end
 
-local device = gpu.devices()[1]
+local device = gpu.device(os.getenv "TEST_DEVICE" or gpu.devices()[1])
+script.subnormals = device.capabilities.subnormals
 assert(device.id ~= "cpu", "there is no GPU: run this under tests/standin/run")
 say("multiprocessors", device.multiprocessors)
 for i = 2, #arg do

@@ -5,6 +5,7 @@ local grid = require("tile.harness").grid
 
 support.each_device("a choice between the least subnormal and 0", function()
   it("keeps its value when it is widened", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local CASES = { { "i16", "f16", "f32", 2.0 ^ -24 }, { "u32", "f32", "f64", 2.0 ^ -149 } }
     local kernel = gpu.kernel(function(x, out, bits, narrow, least)
       local differs = x:load(1, 32):ne(x:load_at(gpu.bid(1) - 9, 32, { pad = "mirror" }))
@@ -27,6 +28,7 @@ local function f32(x) return (string.unpack("f", string.pack("f", x))) end
 
 support.each_device("subnormal numbers", function()
   it("go into and come out of the math functions", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local function tiny(i) return (i * i * 7919 + 1) * LEAST end
     local function same(x) return x end
     local CASES = {
@@ -64,6 +66,7 @@ support.each_device("subnormal numbers", function()
   end)
 
   it("are kept by an exp2 that is summed, or that is stored beside a product of weights", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local kernel = gpu.kernel(function(x, v, sums, powers, out)
       local scores = x:load({ 1, 1 }, { 16, 16 })
       if gpu.bid(1) == 1 then sums:store({ 1, 1 }, gpu.exp2(scores - 1):sum(2)) end
@@ -78,6 +81,7 @@ support.each_device("subnormal numbers", function()
   end)
 
   it("are kept by atomic sums, and so is the sign of zero", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local SIZES = { 0.0, LEAST, 2 ^ -126 - LEAST, 2 ^ -126, 1.5 * 2 ^ -126, 2 ^ -103, 2 ^ -102, 2 ^ -101, 1.0 }
     local values = {}
     for _, size in ipairs(SIZES) do
@@ -104,6 +108,7 @@ support.each_device("subnormal numbers", function()
   end)
 
   it("add up when many blocks race for one element, and the lanes then meet again", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local BLOCKS = 16
     local kernel = gpu.kernel(function(x, total, seen)
       local olds = total:atomic_add(1, x:load(1, 64))

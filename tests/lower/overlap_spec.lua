@@ -77,6 +77,7 @@ support.each_device("a loop whose warpgroups trade their results", function()
   for _, sides in ipairs { { 64, 64 }, { 64, 128 }, { 128, 64 } } do
     local TM, D = table.unpack(sides)
     it(("takes %d queries of width %d at a time"):format(TM, D), function()
+      if support.lacks_room(64) then return pending "it needs 64 KB" end
       local k, q = numbers(3 * 128, D, 3, 3), numbers(2 * TM + 40, D, 2, 3)
       local s = product(k, q, function(key, query) return (query - 1) // TM >= (key - 1) // 128 and 1 or 0 end)
       local dk, dq = gpu.zeros { #k, D }, gpu.zeros { #q, D }
@@ -89,6 +90,7 @@ end)
 
 support.each_device("a product of gathered rows", function()
   it("divides their numbers as Lua does", function()
+    if support.lacks_room(64) then return pending "it needs 64 KB" end
     local kernel = gpu.kernel(function(a, b, c, TM, width)
       local at, acc = gpu.arange(TM, "i32"):unsqueeze(2) - 20, gpu.zeros { TM, 32 }
       local row = at // width + 9 + at % width * 5

@@ -76,7 +76,8 @@ support.each_device("pairs of 16-bit floats", function()
     end)
 
     it("are added and multiplied with one rounding, as " .. dtype, function()
-      local special = { 0.0, -0.0, math.huge, -math.huge, 0 / 0, 2 ^ format.least, 0.5, -1.5, format.limit * 0.75 }
+      local tiny = dtype == "bf16" and support.lacks "subnormals" and 2 ^ -40 or 2 ^ format.least
+      local special = { 0.0, -0.0, math.huge, -math.huge, 0 / 0, tiny, 0.5, -1.5, format.limit * 0.75 }
       local function operand(salt, choose)
         return array(
           dtype,

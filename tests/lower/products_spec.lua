@@ -188,6 +188,7 @@ support.each_device("a loop of products", function(device)
   end)
 
   it("keeps an operand that was computed before it, beside one that each trip computes", function()
+    if support.lacks_room(48) then return pending "it needs 48 KB" end
     local kernel = gpu.kernel(function(q, keys, values, out, trips)
       local queries, acc = q:load({ 1, 1 }, { 64, 64 }) + 1, gpu.zeros { 64, 64 }
       for k = 1, trips do

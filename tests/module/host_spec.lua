@@ -54,7 +54,7 @@ describe("gputile.h", function()
       assert.equal("ok\n", shell.output(("STANDIN_DEVICES=2 %s %s %s 2>&1"):format(path "guest", part, device)))
     end
     it("runs states on several threads at once", function() guest "threads" end)
-    it("exchanges tensors by DLPack", function() guest "dlpack" end)
+    if not device:find "^vulkan" then it("exchanges tensors by DLPack", function() guest "dlpack" end) end
     if device == "cuda:0" then it("keeps its own context and stream", function() guest "context" end) end
 
     it("shares memory, runs scripts and hears of failures", function()
@@ -71,7 +71,7 @@ describe("gputile.h", function()
         ["releases with none"] = "^1$",
         read = "^ok$",
         write = "^frame:1: .*read%-only",
-        stream = device == "cpu" and "no CUDA stream" or "^ok$",
+        stream = device:find "^cuda" and "^ok$" or "no CUDA stream",
         fused = "^ok$",
         launch = "^ok$",
         sync = "^k:1: not zero",

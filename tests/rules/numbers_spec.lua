@@ -227,6 +227,7 @@ support.each_device("numbers in a kernel", function()
   end)
 
   it("give Lua's powers, whatever f32 would make of the exponent or the base", function()
+    if support.lacks "subnormals" then return pending "some of them are subnormal" end
     local function expect(integers, f, numbers)
       local a = gpu.array(integers, "i64")
       for _, number in ipairs(numbers) do

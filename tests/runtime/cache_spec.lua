@@ -3,6 +3,7 @@ local shell = require "cli.shell"
 local support = require "support"
 
 support.each_gpu("the cache", function(device)
+  if not device:find "^cuda" then return end
   local path = shell.scratch()
 
   -- Whether NVRTC had to be loaded, and standard error.

@@ -9,7 +9,8 @@ template <class T> __global__ void scale(T *to, const T *from, T by, int count) 
 }]]
 local SIGNATURE = { "f32*", "const f32 *", "f32", "i32" }
 
-support.each_gpu("gpu.cuda", function()
+support.each_gpu("gpu.cuda", function(device)
+  if not device:find "^cuda" then return end
   it("passes arrays and numbers, in streams and graphs too, and refuses what does not fit", function()
     local k, grid = gpu.cuda(SCALE, "scale<float>", SIGNATURE), { 2, block = 2 }
     local a, b = gpu.array { 1, 2, 3, 4 }, gpu.zeros(4)

@@ -39,6 +39,7 @@ support.each_device("a host", function(device)
   end)
 
   it("stays at flat memory through launches, dropped arrays and dropped kernels", function()
+    if (os.getenv "VK_INSTANCE_LAYERS" or "") ~= "" then return pending "Vulkan's validation layer keeps memory" end
     local scale = (support.standin or support.sanitized) and 5000 or THOROUGH and 1 or 20
     local grown = run(COUNTER .. "local scale = " .. scale .. [[
 

@@ -101,6 +101,7 @@ describe("a script's names and strings", function()
 end)
 
 support.each_device("an array past 2^31 elements", function(device)
+  if device:find "^vulkan" then return end -- whose drivers may allow no more than 2 GiB
   local ROWS, COLUMNS = (1 << 15) + 1, 1 << 16
   local SIZE = ROWS * COLUMNS
 
