@@ -127,7 +127,7 @@ static bool same_axes(const Node *a, const Node *b) {
 
 // No region can yield a view. Its operands cross, and it is made again outside.
 static bool hand_view(Eval *e, Handover *h, Value *place, Node *first, Node *second) {
-  const Node *view = first ? first : second;
+  const Node *view = !first || (second && second->at.axis_mask) ? second : first;
   if (first && second && !same_axes(first, second)) return false;
   Crossing **crossings = NEW(e->scratch, Crossing *, view->operand_count);
   for (int i = 0; i < view->operand_count; i++) {

@@ -12,6 +12,7 @@ typedef struct Axis {
 typedef struct View {
   int array, rank;
   bool read_only;
+  uint8_t overrun; // the array's axes past whose ends a reshape lets it run; in a VIEW, .axis_mask
   Node *valid, *origins[MAX_RANK];
   Axis axes[MAX_RANK];
 } View;
@@ -23,6 +24,7 @@ static Node *both(Builder *b, Node *x, Node *y) { return fold_binary(b, OP_AND, 
 static View unpack(const Builder *b, const Node *node) {
   View view = {
       .array = node->at.index, .rank = view_rank(node), .read_only = node->at.read_only, .valid = view_valid(node)};
+  view.overrun = node->at.axis_mask;
   for (int a = 0; a < b->kernel->arrays.items[view.array].rank; a++) view.origins[a] = view_origin(node, a);
   for (int j = 0; j < view.rank; j++) view.axes[j] = (Axis){view_extent(node, j), view_step(node, j), node->at.axes[j]};
   return view;
@@ -31,7 +33,7 @@ static View unpack(const Builder *b, const Node *node) {
 static Node *pack(Builder *b, const View *view) {
   const ArrayParameter *array = &b->kernel->arrays.items[view->array];
   Type type = {.dtype = array->dtype, .shape.rank = view->rank};
-  Attributes at = {.index = view->array, .read_only = view->read_only};
+  Attributes at = {.index = view->array, .axis_mask = view->overrun, .read_only = view->read_only};
   Node *operands[1 + 3 * MAX_RANK] = {view->valid};
   int count = 1;
   for (int a = 0; a < array->rank; a++) operands[count++] = plain(b, view->origins[a]);
@@ -194,5 +196,7 @@ Node *ir_view_reshape(Builder *b, Node *node, int rank, Node *const *extents) {
   while (first < from_end && first < to_end && old.axes[from_end - 1].extent == view.axes[to_end - 1].extent)
     view.axes[--to_end] = old.axes[--from_end];
   regroup(b, &old, old.axes + first, from_end - first, view.axes + first, to_end - first);
+  for (int j = first; j < to_end && from_end - first > 1; j++)
+    if (view.axes[j].along >= 0) view.overrun |= (uint8_t)(1U << view.axes[j].along);
   return pack(b, &view);
 }

@@ -116,6 +116,7 @@ const char *tensor_map_obstacle(const Lowering *l, const Node *access) {
   if (!l->facts.arrays[view->at.index].mappable)
     return "it takes only arrays of 2 to 5 axes, each under 2^30 long and neither broadcast nor flipped";
   if (l->maps_promised >= MAX_TENSOR_MAPS) return "the kernel has used up its 16 tensor maps";
+  if (view->at.axis_mask) return "the kernel reshapes the array; make that view before the launch";
   unsigned used = 0;
   for (int axis = 0; axis < shape->rank; axis++) {
     int along = (int)view->at.axes[axis];

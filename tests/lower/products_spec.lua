@@ -76,6 +76,19 @@ support.each_device("a loop of products", function(device)
     end
   end)
 
+  it("reads and writes past the end of an axis that the kernel has merged with another", function()
+    local kernel = gpu.kernel(function(a, b, c)
+      local i, acc = gpu.bid(1), gpu.zeros { 64, 64 }
+      for k = 1, gpu.cdiv(#b, 64) do
+        acc = gpu.mma(a:reshape({ 4, 64, a.shape[4] })[i]:load({ 1, k }, { 64, 64 }), b:load({ k, 1 }, { 64, 64 }), acc)
+      end
+      c:reshape({ 4, c.shape[3], c.shape[4] })[i]:store({ 1, 1 }, acc)
+    end)
+    local a, b, c = numbers(256, 64, 3), numbers(64, 64, 2), gpu.zeros { 2, 2, 64, 64 }
+    kernel:launch(4, gpu.array(a, "f16"):reshape { 2, 2, 64, 64 }, gpu.array(b, "f16"), c)
+    assert.same(product(a, b, 64, 0), c:reshape({ 256, 64 }):totable())
+  end)
+
   it("takes ragged edges on every axis, and writes nothing beyond them", function()
     for _, sizes in ipairs { { 130, 72, 104 }, { 65, 61, 75 }, { 3, 33, 1 } } do
       check(plain, sizes[1], sizes[2], sizes[3], {})
