@@ -235,6 +235,9 @@ static const char *float_arithmetic(Emitter *e, const Node *node) {
   case OP_EXP2:
     if (node->at.approximate) return call(e, "exp2_flush", node);
     break;
+  case OP_POW:
+    if (node->type.dtype == DTYPE_F64) name = "power";
+    break;
   case OP_ABS: name = "fabs"; break;
   case OP_ROUND: name = "rint"; break;
   default: break;

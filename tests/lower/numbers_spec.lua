@@ -168,3 +168,17 @@ support.each_device("integers that are divided at run time", function()
     end)
   end
 end)
+
+support.each_device("a power in f64", function()
+  it("is exact where it is a small whole number, or the exponent is 1", function()
+    local bases, exponents, wanted = { 0.1, -7.3 }, { 1, 1 }, { 0.1, -7.3 }
+    for base = -12, 12 do
+      local product = 1
+      for exponent = 1, 12 do
+        product = product * base
+        bases[#bases + 1], exponents[#exponents + 1], wanted[#wanted + 1] = base, exponent, product
+      end
+    end
+    assert.same(wanted, (gpu.array(bases, "f64") ^ gpu.array(exponents, "f64")):totable())
+  end)
+end)

@@ -203,6 +203,8 @@ real real_pow(real x, real y) {
   real near = reduced_exp(limited(power.x, EXP_LIMIT), choose(abs(power.x) < EXP_LIMIT, power.y, real(0)), n);
   real size = choose(is_ordinary(x), scaled(1 + near, n), choose((x == 0) == (y < 0), INFINITY, real(0)));
   bool whole = floor(y) == y, odd = all(bvec2(whole, floor(y * 0.5) != y * 0.5));
+  bool is_integer = all(bvec4(whole, y > 0, floor(x) == x, size < POWER(FRACTION - 3)));
+  size = choose(y == 1, abs(x), choose(is_integer, floor(size + 0.5), size));
   real result = choose(odd, with_sign(size, x), size);
   result = choose(any(bvec3(isnan(x), isnan(y), all(bvec3(x < 0, x > -INFINITY, !whole)))), NAN, result);
   return choose(any(bvec2(y == 0, x == 1)), real(1), result);

@@ -43,6 +43,11 @@ INLINE f32 mod(f32 x, f32 y) { return floored(fmodf(x, y), y); }
 INLINE f64 mod(f64 x, f64 y) { return floored(fmod(x, y), y); }
 INLINE f32 floor_div(f32 x, f32 y) { return floorf(x / y); }
 INLINE f64 floor_div(f64 x, f64 y) { return floor(x / y); }
+// CUDA's pow may be two places off in the last, which would show where the power is a whole number, or x itself.
+INLINE f64 power(f64 x, f64 y) {
+  f64 near = pow(x, y);
+  return y == 1 ? x : x == rint(x) && y == rint(y) && y > 0 && fabs(near) < 0x1p50 ? rint(near) : near;
+}
 
 template <class T> INLINE T shift(T x, T count, bool left) {
   if ((T)-1 < (T)1 && count < (T)1) count = neg(count), left = !left;
