@@ -177,11 +177,14 @@ each_vulkan("Vulkan's failures", function(device)
     return run(device, format:format(fault, path "lost", loader, path ""), source)
   end
 
-  before_each(function()
-    if not gpu.device().name:find "^llvmpipe" then pending "only lavapipe is made to fail" end
-  end)
+  local function on_lavapipe(title, body)
+    it(title, function()
+      if not gpu.device().name:find "^llvmpipe" then return pending "only lavapipe is made to fail" end
+      body()
+    end)
+  end
 
-  it("list a card and say how to choose it, but leave software out", function()
+  on_lavapipe("list a card and say how to choose it, but leave software out", function()
     local source = 'for _, one in ipairs(gpu.devices()) do io.write(one.id, " ") end print(gpu.info())'
     assert.matches("^cpu vulkan:0 [^\n]*, in software\n", (run(device, "", source)))
     local out = faulty("card", source)
@@ -189,7 +192,7 @@ each_vulkan("Vulkan's failures", function(device)
     assert.matches("Vulkan   is never the default: set GPUTILE_DEVICE=vulkan:0", out, 1, true)
   end)
 
-  it("name what is missing", function()
+  on_lavapipe("name what is missing", function()
     assert.matches(
       "not available: vulkan:0 %(llvmpipe.*%) lacks Vulkan 1.3",
       (faulty("old", "print(pcall(gpu.zeros, 1))"))
@@ -200,7 +203,7 @@ each_vulkan("Vulkan's failures", function(device)
     assert.matches("no driver for Vulkan is installed", (run(device, "VK_DRIVER_FILES=/nowhere", source)))
   end)
 
-  it("refuse an array past the limit, and one that memory has no room for", function()
+  on_lavapipe("refuse an array past the limit, and one that memory has no room for", function()
     assert.error_matches(function() gpu.empty(3 << 30, "u8") end, "an array on vulkan:0 can take at most 2048 MiB")
     local out = faulty(
       "small",
@@ -215,7 +218,7 @@ each_vulkan("Vulkan's failures", function(device)
   end)
 
   for _, fault in ipairs { "submit", "wait" } do
-    it(("report a device that is lost at a %s, and the CPU carries on"):format(fault), function()
+    on_lavapipe(("report a device that is lost at a %s, and the CPU carries on"):format(fault), function()
       local out = faulty(
         fault,
         [[
