@@ -197,8 +197,10 @@ static void finish(void *context) {
   if (job->original) {
     if (job->original->failed) *job->error = *job->original->error, arena_escape(arena);
     const Compilation *built = job->original->compilation;
-    compilation->binary = built->binary, compilation->binary_bytes = built->binary_bytes;
-    compilation->entry = built->entry, compilation->portable = built->portable;
+    // The original's arena may go first.
+    compilation->binary = arena_copy(arena, built->binary, compilation->binary_bytes = built->binary_bytes);
+    compilation->entry = arena_copy(arena, built->entry, strlen(built->entry) + 1);
+    if (built->portable) compilation->portable = arena_copy(arena, built->portable, strlen(built->portable) + 1);
   } else if (job->missed && !compilation->report) {
     store_in_cache(arena, compilation, job->key);
   }

@@ -96,7 +96,7 @@ void program_release(Program *program) {
   if (program->runtime && program->runtime->recorder) recorder_build(program->runtime);
   if (program->proven) unload(program->proven);
   unload(program);
-  if (!program->tag) return;
+  if (!program->runtime || !program->tag) return;
   Program **link = &program->runtime->reporting;
   while (*link != program) link = &(*link)->next;
   *link = program->next;
