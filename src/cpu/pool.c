@@ -39,7 +39,8 @@ struct CpuPool {
   pid_t process;    // that the workers belong to
   int64_t unshared; // the cost of the jobs that have just run alone, one hard on another
   double last_alone;
-  atomic_int awake; // workers
+  atomic_int awake;       // workers
+  atomic_int waking_core; // on which the caller last woke them
   atomic_bool caller_sleeps;
   pthread_mutex_t lock; // for going to sleep
   pthread_cond_t offered, finished;
@@ -70,6 +71,15 @@ static void wake(CpuPool *pool, pthread_cond_t *condition) {
 
 // ---- Workers
 
+// Linux may wake a thread on its waker's core though others are idle, and leave the two there for many milliseconds.
+static void leave_core(int core) {
+  cpu_set_t allowed, others;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  others = allowed;
+  CPU_CLR((size_t)core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *work(void *context) {
   Member *self = context;
   CpuPool *pool = self->pool;
@@ -82,6 +92,7 @@ static void *work(void *context) {
       pool->awake++;
       self->sleeps = false;
       pthread_mutex_unlock(&pool->lock);
+      if (self->state != CLOSING) leave_core(pool->waking_core);
     }
     state = OFFERED;
     if (!atomic_compare_exchange_strong(&self->state, &state, WORKING)) continue;
@@ -155,7 +166,10 @@ void pool_share(PoolJob *job, int64_t cost) {
   }
   adopt(pool);
   // Having read this late, a worker that is about to sleep sees its offer.
-  if (atomic_fetch_add(&pool->awake, 0) < pool->started - 1 && any_sleeps(pool, members)) wake(pool, &pool->offered);
+  if (atomic_fetch_add(&pool->awake, 0) < pool->started - 1 && any_sleeps(pool, members)) {
+    pool->waking_core = sched_getcpu();
+    wake(pool, &pool->offered);
+  }
   if (pool->started < members) start_workers(pool, members);
 }
 
