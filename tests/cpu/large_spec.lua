@@ -45,6 +45,16 @@ local function by_lines(x, axis, f)
   return result
 end
 
+local function plain_take(x, axis, chosen)
+  return by_lines(x, axis, function(line)
+    local taken = {}
+    for i, index in ipairs(chosen) do
+      taken[i] = line[index]
+    end
+    return taken
+  end)
+end
+
 local function name_of(x, ...) return table.concat({ x.dtype, table.concat(x.shape, "x"), ... }, " ") end
 
 describe("a large array on the CPU", function()
@@ -183,13 +193,7 @@ describe("a large array on the CPU", function()
       for axis, length in ipairs(x.shape) do
         local indices = random({ length + 1 }, "i64", nil, length - 1) + 1
         local chosen = indices:totable()
-        local want = by_lines(x, axis, function(line)
-          local taken = {}
-          for i, index in ipairs(chosen) do
-            taken[i] = line[index]
-          end
-          return taken
-        end)
+        local want = plain_take(x, axis, chosen)
         assert_elements(want, x:take(indices, axis), name_of(x, axis))
         local shape = { table.unpack({ 1, 1, 1 }, 1, x.ndim) }
         shape[axis] = #chosen
@@ -224,13 +228,7 @@ describe("a large array on the CPU", function()
         for i = 1, length * 2 // 3 do
           chosen[i] = math.random(length)
         end
-        local want = by_lines(x, axis, function(line)
-          local taken = {}
-          for i, index in ipairs(chosen) do
-            taken[i] = line[index]
-          end
-          return taken
-        end)
+        local want = plain_take(x, axis, chosen)
         assert_elements(want, x:take(gpu.array(chosen, "i32"), axis), name_of(x, axis))
       end
     end

@@ -302,6 +302,19 @@ describe("the CPU's loops", function()
     end)
   end
 
+  -- `start` gives what each sum starts from.
+  local function plain_product(a, b, start)
+    return list(#a, function(i)
+      return list(#b[1], function(j)
+        local sum = start and start(i, j) or 0
+        for l = 1, #b do
+          sum = sum + a[i][l] * b[l][j]
+        end
+        return sum
+      end)
+    end)
+  end
+
   it("reduce along either axis, whatever its length", function()
     local functions = { sum = function(a, b) return a + b end, min = math.min, max = math.max }
     for _, length in ipairs { 2, 7, 31, 32, 33, 64, 95, 512, 513, 1500 } do
@@ -431,15 +444,7 @@ describe("the CPU's loops", function()
         m, n = n, m
       end
       local a, b, dtype = matrix(m, k), matrix(k, n), trial % 3 == 1 and "f64" or "f32"
-      local want = list(m, function(i)
-        return list(n, function(j)
-          local sum = 0
-          for l = 1, k do
-            sum = sum + a[i][l] * b[l][j]
-          end
-          return sum
-        end)
-      end)
+      local want = plain_product(a, b)
       local x, y = gpu.array(a, dtype), gpu.array(b, dtype)
       assert.are.same(want, gpu.matmul(x, y):totable())
       assert.are.same(want, gpu.matmul(x, y:transpose():clone():transpose()):totable())
@@ -497,15 +502,7 @@ describe("the CPU's loops", function()
     for m = 1, 32 do
       local n, k, dtype = math.random(2, 150), math.random(m % 3 == 0 and 600 or 70), m % 4 == 0 and "f64" or "f32"
       local a, b = matrix(m, k), matrix(k, n)
-      local want = list(m, function(i)
-        return list(n, function(j)
-          local sum = 3
-          for l = 1, k do
-            sum = sum + a[i][l] * b[l][j]
-          end
-          return sum
-        end)
-      end)
+      local want = plain_product(a, b, function() return 3 end)
       local y = gpu.array(b, dtype)
       for _, right in ipairs { y, y:transpose():clone():transpose() } do
         local whole = gpu.zeros({ m, n + math.max(k, 9) }, dtype)
@@ -524,15 +521,7 @@ describe("the CPU's loops", function()
     for _, sides in ipairs { { 1, 1, 1 }, { 1, 200, 9 }, { 15, 1, 33 }, { 9, 115, 5 }, { 13, 64, 64 } } do
       local m, n, k = table.unpack(sides)
       local a, b, c = matrix(m, k), matrix(k, n), matrix(m, n)
-      local want = list(m, function(i)
-        return list(n, function(j)
-          local sum = c[i][j]
-          for l = 1, k do
-            sum = sum + a[i][l] * b[l][j]
-          end
-          return sum
-        end)
-      end)
+      local want = plain_product(a, b, function(i, j) return c[i][j] end)
       local multiply = gpu.kernel(
         function(x, y, z)
           z:store({ 1, 1 }, gpu.mma(x:load({ 1, 1 }, { m, k }), y:load({ 1, 1 }, { k, n }), z:load({ 1, 1 }, { m, n })))
