@@ -247,3 +247,13 @@ support.each_gpu("the variance of a large array", function()
     end
   end)
 end)
+
+support.each_device("the variance of huge f32 elements one place apart", function()
+  it("is right where only the square of their distances' sum overflows, and infinite where it does itself", function()
+    local function alternating(exponent)
+      return ((gpu.arange(1 << 16) % 2):astype "f32" * 2.0 ^ (exponent - 23) + 2.0 ^ exponent):var()
+    end
+    assert.near(1, alternating(74) / 2.0 ^ 100, 1e-3)
+    assert.equal(math.huge, alternating(100))
+  end)
+end)

@@ -36,7 +36,9 @@ local function squared_distances(x, axes, is_contiguous)
     local squares = (centred * centred):sum(axes, KEEP)
     -- The sum of the distances makes up for the mean's rounding. Its derivative would only cancel.
     if length == 0 or common.is_tracked(x) then return squares end
-    return reductions.centred(centred:sum(axes, KEEP), squares, 1 / length)
+    -- Divided first, the excess is at most the squares, so it overflows only where they do.
+    local sums = centred:sum(axes, KEEP)
+    return gpu.where(squares:isinf(), squares, gpu.maximum(squares - sums * (sums / length), 0))
   end
   -- In one reading, as reductions.spread does it, but of operations that join.
   local first = x
