@@ -43,6 +43,11 @@ describe("gputile.h", function()
     end
   end)
 
+  it("caps the memory of a GPU for which the CPU stands", function()
+    local command = "GPUTILE_BUNDLE_ARCH=sm_80 GPUTILE_DEVICE=cuda:0 %s limit 2>&1"
+    assert.equal("ok\n", shell.output(command:format(path "control")))
+  end)
+
   it("leaves coroutines as Lua has them", function()
     local script = "tests/module/coroutines.lua"
     local plain = shell.output("${LUA:-lua5.4} " .. script)

@@ -143,6 +143,7 @@ void add_absent_device(Backend *backend) {
                      .backend = backend,
                      .is_absent = true,
                      .memory = runtime->devices[0]->memory,
+                     .whole_memory = runtime->devices[0]->whole_memory,
                      .multiprocessors = count ? count : USUAL_MULTIPROCESSORS};
   snprintf(device->id, sizeof device->id, "%s:0", backend->ops->name);
   snprintf(device->name, sizeof device->name, "CPU in place of %s", arch);
