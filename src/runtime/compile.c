@@ -29,18 +29,6 @@ static void take_step(Job *job, void (*step)(void *job)) {
 
 // ---- Up to the source
 
-static Backend *backend_for(Arena *arena, const Program *program, const char *arch, Target *target) {
-  const Runtime *runtime = program->runtime;
-  Text advice = {.arena = arena};
-  for (int i = 0; i < runtime->backend_count; i++) {
-    const BackendOps *ops = runtime->backends[i]->ops;
-    if (program->language && program->language != ops) continue;
-    if (ops->parse_target(arch, target)) return runtime->backends[i];
-    text_add(&advice, "%s%s", advice.length ? "; or " : "", ops->architectures);
-  }
-  arena_fail(arena, "'%.100s' is not an architecture: write %s", arch, text_string(&advice));
-}
-
 static const char *translate(Arena *arena, Compilation *compilation, const Target *target) {
   const Runtime *runtime = compilation->program->runtime;
   double start = seconds_now();
@@ -68,7 +56,10 @@ void write_source(Arena *arena, Compilation *compilation) {
   const Device *device = compilation->device;
   Target target;
   if (device) compilation->arch = device->arch, target = device->target;
-  compilation->backend = device ? device->backend : backend_for(arena, program, compilation->arch, &target);
+  compilation->backend =
+      device ? device->backend
+             : runtime_backend_for(program->runtime, program->language, compilation->arch, &target, arena->error);
+  if (!compilation->backend) arena_escape(arena);
   compilation->report |= wants_report(compilation->backend) && !compilation->to_bundle;
   compilation->plan = program->plan;
   compilation->source = program->source ? program->source : translate(arena, compilation, &target);

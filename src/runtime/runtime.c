@@ -66,6 +66,19 @@ void runtime_close(Runtime *runtime) {
 
 // ---- Finding devices
 
+Backend *runtime_backend_for(const Runtime *runtime, const BackendOps *only, const char *arch, Target *target,
+                             Error *error) {
+  Error advice = {0};
+  for (int i = 0; i < runtime->backend_count; i++) {
+    const BackendOps *ops = runtime->backends[i]->ops;
+    if (only && only != ops) continue;
+    if (ops->parse_target(arch, target)) return runtime->backends[i];
+    error_append(&advice, "%s%s", *advice.message ? "; or " : "", ops->architectures);
+  }
+  error_set(error, "'%.100s' is not an architecture: write %.1800s", arch, advice.message);
+  return NULL;
+}
+
 void runtime_add_device(Runtime *runtime, Device *device) {
   device_limit_memory(device, runtime->memory_limit);
   if (runtime->device_count < MAX_DEVICES && bundle_admits(device))

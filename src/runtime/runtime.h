@@ -69,6 +69,9 @@ bool runtime_open(Runtime *runtime, Device *(*new_host)(Runtime *runtime), const
 // After every buffer and program has been freed.
 void runtime_close(Runtime *runtime);
 
+// The back end that has that architecture, or NULL. If `only` is not NULL, no other is asked.
+Backend *runtime_backend_for(const Runtime *runtime, const BackendOps *only, const char *arch, Target *target,
+                             Error *error);
 // For find_devices. Takes the device over.
 void runtime_add_device(Runtime *runtime, Device *device);
 // Looks for all GPUs, and lists them by back end, with the CPU last. Returns the count.

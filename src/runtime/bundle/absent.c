@@ -99,17 +99,11 @@ static const DeviceOps ops = {
 bool choose_gpu(Runtime *runtime, const char *name, Error *error) {
   __typeof__(runtime->chosen_gpu) *gpu = &runtime->chosen_gpu;
   size_t length = strcspn(name, ":");
-  if (length < sizeof gpu->arch) memcpy(gpu->arch, name, length);
+  char arch[101]; // all that an error shows; no architecture is too long for gpu->arch
+  snprintf(arch, sizeof arch, "%.*s", (int)length, name);
   Target target;
-  int which = 0;
-  while (which < runtime->backend_count && !runtime->backends[which]->ops->parse_target(gpu->arch, &target)) which++;
-  if (which == runtime->backend_count) {
-    error_set(error, "'%.*s' is not an architecture: write ", length < 100 ? (int)length : 100, name);
-    for (int i = 0; i < runtime->backend_count; i++)
-      error_append(error, "%s%s", i ? "; or " : "", runtime->backends[i]->ops->architectures);
-    return false;
-  }
-  gpu->backend = runtime->backends[which];
+  if (!(gpu->backend = runtime_backend_for(runtime, NULL, arch, &target, error))) return false;
+  snprintf(gpu->arch, sizeof gpu->arch, "%.*s", (int)sizeof gpu->arch - 1, arch);
   gpu->backend->lacks_compiler = !runtime->recorder;
   if (!name[length]) return true;
   char *end;

@@ -1,6 +1,8 @@
 // What a bundle holds, and its bytes, which docs/bundles.md lays out.
 #pragma once
 
+#include <string.h>
+
 #include "base/text.h"
 #include "runtime/cache.h"
 
@@ -44,6 +46,18 @@ typedef struct Bundle {
 extern const char bundle_version[];
 
 static inline bool keys_equal(CacheKey a, CacheKey b) { return a.high == b.high && a.low == b.low; }
+
+// A bundle holds no two that are equal.
+static inline bool gpus_equal(BundledGpu a, BundledGpu b) {
+  return !strcmp(a.arch, b.arch) && a.multiprocessors == b.multiprocessors;
+}
+static inline bool notes_equal(BundledNote a, BundledNote b) {
+  return keys_equal(a.key, b.key) && !strcmp(a.text, b.text);
+}
+static inline bool kernels_equal(const BundledKernel *a, const BundledKernel *b) {
+  return keys_equal(a->source, b->source) && keys_equal(a->digest, b->digest) && a->facts.length == b->facts.length &&
+         !memcmp(a->facts.bytes, b->facts.bytes, a->facts.length);
+}
 
 // These add all that the bytes hold, or nothing. The bytes are copied, and `name` is what an error calls them.
 bool bundle_add_bytes(Bundle *bundle, const void *bytes, size_t length, const char *name, Error *error);

@@ -150,28 +150,20 @@ static void read_header(Reader *reader) {
 // What an earlier bundle has brought is not added again.
 
 static bool had_gpu(const Reader *reader, BundledGpu gpu) {
-  for (int i = 0; i < reader->gpus; i++) {
-    const BundledGpu *old = &reader->bundle->gpus.items[i];
-    if (!strcmp(old->arch, gpu.arch) && old->multiprocessors == gpu.multiprocessors) return true;
-  }
+  for (int i = 0; i < reader->gpus; i++)
+    if (gpus_equal(reader->bundle->gpus.items[i], gpu)) return true;
   return false;
 }
 
 static bool had_note(const Reader *reader, BundledNote note) {
-  for (int i = 0; i < reader->notes; i++) {
-    const BundledNote *old = &reader->bundle->notes.items[i];
-    if (keys_equal(old->key, note.key) && !strcmp(old->text, note.text)) return true;
-  }
+  for (int i = 0; i < reader->notes; i++)
+    if (notes_equal(reader->bundle->notes.items[i], note)) return true;
   return false;
 }
 
 static bool had_kernel(const Reader *reader, const BundledKernel *kernel) {
-  for (int i = 0; i < reader->kernels; i++) {
-    const BundledKernel *old = &reader->bundle->kernels.items[i];
-    if (keys_equal(old->source, kernel->source) && keys_equal(old->digest, kernel->digest) &&
-        old->facts.length == kernel->facts.length && !memcmp(old->facts.bytes, kernel->facts.bytes, old->facts.length))
-      return true;
-  }
+  for (int i = 0; i < reader->kernels; i++)
+    if (kernels_equal(&reader->bundle->kernels.items[i], kernel)) return true;
   return false;
 }
 

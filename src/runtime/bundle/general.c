@@ -23,23 +23,21 @@ static void survey_tile(uint8_t *most, const Node *tile) {
   if (*most < sides) *most = sides;
 }
 
-static void survey_region(Survey *survey, const Region *region) {
-  EACH_NODE (node, region) {
-    survey->multiplies |= node->op == OP_MMA;
-    survey_values(survey, node->operands, node->operand_count);
-    if (node->operand_count && node->operands[0]->op == OP_VIEW) {
-      uint8_t *sides = &survey->sides[access_array(node)];
-      survey_tile(sides, node);
-      for (int i = 0; i < node->operand_count; i++) survey_tile(sides, node->operands[i]);
-    }
-    for (int i = 0; i < 2 && node->regions[i]; i++) survey_region(survey, node->regions[i]);
-  }
-  survey_values(survey, region->yields.items, region->yields.count);
+static void survey_node(Node *node, void *context) {
+  Survey *survey = context;
+  survey->multiplies |= node->op == OP_MMA;
+  survey_values(survey, node->operands, node->operand_count);
+  for (int i = 0; i < 2 && node->regions[i]; i++)
+    survey_values(survey, node->regions[i]->yields.items, node->regions[i]->yields.count);
+  if (!node->operand_count || node->operands[0]->op != OP_VIEW) return;
+  uint8_t *sides = &survey->sides[access_array(node)];
+  survey_tile(sides, node);
+  for (int i = 0; i < node->operand_count; i++) survey_tile(sides, node->operands[i]);
 }
 
 static Survey survey_of(const Kernel *kernel) {
   Survey survey = {0};
-  survey_region(&survey, kernel->body);
+  ir_walk(kernel->body, survey_node, &survey);
   return survey;
 }
 

@@ -39,14 +39,9 @@ static Field kept_field(Bundle *bundle, Field field) {
   return (Field){field.length ? memcpy(bytes, field.bytes, field.length) : bytes, field.length};
 }
 
-static bool is_same_kernel(const BundledKernel *a, const BundledKernel *b) {
-  return keys_equal(a->source, b->source) && keys_equal(a->digest, b->digest) && a->facts.length == b->facts.length &&
-         !memcmp(a->facts.bytes, b->facts.bytes, a->facts.length);
-}
-
 static bool has_kernel(const Bundle *bundle, const BundledKernel *kernel) {
   for (int i = 0; i < bundle->kernels.count; i++)
-    if (is_same_kernel(&bundle->kernels.items[i], kernel)) return true;
+    if (kernels_equal(&bundle->kernels.items[i], kernel)) return true;
   return false;
 }
 
@@ -61,8 +56,7 @@ static void keep_kernel(Bundle *bundle, BundledKernel kernel) {
 
 static void keep_gpu(Bundle *bundle, BundledGpu gpu) {
   for (int i = 0; i < bundle->gpus.count; i++)
-    if (!strcmp(bundle->gpus.items[i].arch, gpu.arch) && bundle->gpus.items[i].multiprocessors == gpu.multiprocessors)
-      return;
+    if (gpus_equal(bundle->gpus.items[i], gpu)) return;
   PUSH(&bundle->arena, bundle->gpus, (BundledGpu){kept_text(bundle, gpu.arch), gpu.multiprocessors});
 }
 
@@ -71,7 +65,7 @@ static void keep_note(Bundle *bundle, BundledNote note) {
   const char *text = NULL;
   BundledNote *notes = bundle->notes.items;
   for (int i = 0; i < bundle->notes.count && !text; i++) {
-    if (!keys_equal(notes[i].key, note.key) || strcmp(notes[i].text, note.text) != 0) continue;
+    if (!notes_equal(notes[i], note)) continue;
     text = notes[i].text;
     memmove(&notes[i], &notes[i + 1], (size_t)(--bundle->notes.count - i) * sizeof *notes);
   }
@@ -166,7 +160,7 @@ static void describe(void *context) {
 
 static bool is_pending(const Recorder *recorder, const BundledKernel *kernel, bool is_optional) {
   for (const Pending *pending = recorder->pending; pending < recorder->pending + recorder->pending_count; pending++)
-    if (is_same_kernel(&pending->kernel, kernel) && (is_optional || !pending->is_optional)) return true;
+    if (kernels_equal(&pending->kernel, kernel) && (is_optional || !pending->is_optional)) return true;
   return false;
 }
 
@@ -200,7 +194,10 @@ bool recorder_add(Device *device, const Program *program, const Facts *facts, Er
   Facts usual, general;
   facts_to_record(program->kernel, facts, &usual, &general);
   if (!add_pending(device, program, &usual, false, error)) return false;
-  if (program->checked) facts_to_record((program = program->checked)->kernel, facts, &usual, &general);
+  if (program->checked)
+    facts_to_record((program = program->checked)->kernel, facts, &usual, &general);
+  else if (!memcmp(&usual, &general, facts_bytes(program->kernel)))
+    return true;
   // It may need more shared memory than there is, and is then done without.
   return add_pending(device, program, &general, true, error) || !error->out_of_memory;
 }

@@ -6,14 +6,11 @@
 
 enum { MOST_SHOWN = 6, LONGEST_SHOWN = 120 };
 
-static void add_shapes(Text *shapes, const Region *region) {
-  EACH_NODE (node, region) {
-    if (op_has(node->op, READS) && node->type.shape.rank) {
-      const char *shape = shape_text(shapes->arena, &node->type.shape);
-      if (!strstr(text_string(shapes), shape)) text_add(shapes, "%s%s", shapes->length ? ", " : "", shape);
-    }
-    for (int i = 0; i < 2 && node->regions[i]; i++) add_shapes(shapes, node->regions[i]);
-  }
+static void add_shape(Node *node, void *context) {
+  Text *shapes = context;
+  if (!op_has(node->op, READS) || !node->type.shape.rank) return;
+  const char *shape = shape_text(shapes->arena, &node->type.shape);
+  if (!strstr(text_string(shapes), shape)) text_add(shapes, "%s%s", shapes->length ? ", " : "", shape);
 }
 
 static void add_layout(Text *text, const char *name, ArrayFacts facts) {
@@ -39,7 +36,7 @@ const char *traits_of(Arena *arena, const Program *program, const Facts *facts) 
   Text text = {.arena = arena}, shapes = {.arena = arena};
   text_add(&text, "the count of arrays\t%d\n", kernel->arrays.count);
   text_add(&text, "the count of numbers that are not constants\t%d\n", kernel->numbers.count);
-  add_shapes(&shapes, kernel->body);
+  ir_walk(kernel->body, add_shape, &shapes);
   text_add(&text, "the shape of what it loads\t%s\n", shapes.length ? shapes.bytes : "scalar");
   for (int i = 0; i < kernel->arrays.count; i++) {
     const ArrayParameter *array = &kernel->arrays.items[i];
