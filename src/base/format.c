@@ -133,7 +133,7 @@ void format_value(Formatter *formatter, const Printable *value) {
   } else if (strchr(FORMAT_FLOAT_LETTERS, letter)) {
     snprintf(format, sizeof format, "%%%.*s%c", modifiers, conversion, letter);
     text_add(text, format, real);
-  } else if (value->is_float && !(real == floor(real) && real >= -0x1p63 && real < 0x1p63)) {
+  } else if (value->is_float && !float_is_integer(real)) {
     text_add(text, "%s", value->text); // an element that a branch left out, and so was not checked
   } else {
     long long integer = value->is_float ? (long long)real : value->integer;

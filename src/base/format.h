@@ -20,6 +20,9 @@
 bool format_is_conversion(const char *text);
 void format_escape(Text *piece, const char *bytes, size_t length);
 
+// Whether one of Lua's integers has this value.
+static inline bool float_is_integer(double x) { return x >= -0x1p63 && x < 0x1p63 && x == (double)(int64_t)x; }
+
 enum { FLOAT_TEXT_BYTES = 32 };
 // As the tostring of the Lua that gputile is built for. Returns `text`.
 const char *format_float(double value, char text[FLOAT_TEXT_BYTES]);

@@ -1,6 +1,7 @@
 // An attempt starts with arguments run-time and loops rolled. When it needs a value that is not known, the IR built so
 // far shows what that value depends on. Those numbers, extents and loops are marked, and the next attempt fixes or
 // unrolls them. Each restart marks something new, so this ends.
+#include "base/format.h"
 #include "front/eval.h"
 
 void spend(Eval *e, int steps) {

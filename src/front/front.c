@@ -18,14 +18,20 @@ bool front_is_library(const Front *front) { return front->library; }
 
 void front_push_function(lua_State *L, const Front *front) { front_push(L, front, FRONT_FUNCTION); }
 
+bool find_user_frame(lua_State *L, int level, lua_Debug *frame) {
+  for (; lua_getstack(L, level, frame) && lua_getinfo(L, "S", frame); level++) {
+    if (*frame->what == 'C' || chunk_is_library(frame->source)) continue;
+    if (lua_getinfo(L, "l", frame) && frame->currentline > 0) return true;
+  }
+  return false;
+}
+
 void push_user_line(lua_State *L) {
   lua_Debug frame;
-  for (int level = 0; lua_getstack(L, level, &frame) && lua_getinfo(L, "Sl", &frame); level++) {
-    if (frame.currentline <= 0 || chunk_is_library(frame.source)) continue;
+  if (find_user_frame(L, 0, &frame))
     lua_pushfstring(L, "%s:%d: ", frame.short_src, frame.currentline);
-    return;
-  }
-  lua_pushliteral(L, "");
+  else
+    lua_pushliteral(L, "");
 }
 
 void front_raise(lua_State *L, const char *format, ...) {

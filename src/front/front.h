@@ -29,11 +29,10 @@ typedef struct Front Front;
 #define LIBRARY_CHUNK "=gputile/"
 bool chunk_is_library(const char *source);
 bool front_is_library(const Front *front);
-// Pushes "file:line: " for the innermost call on the stack that the user wrote, or "" if there is none.
+// Finds the innermost call that the user wrote, from that level of the stack on, and fills in its source and its line.
+bool find_user_frame(lua_State *L, int level, lua_Debug *frame);
+// Pushes "file:line: " for that call, or "" if there is none.
 void push_user_line(lua_State *L);
-
-// Whether one of Lua's integers has this value.
-static inline bool float_is_integer(double x) { return x >= -0x1p63 && x < 0x1p63 && x == (double)(int64_t)x; }
 
 // What to write in place of an option that is not among `keys`, such as "; give the axis ...", or "".
 const char *option_advice(const char *key, const char *keys);

@@ -6,13 +6,14 @@ local rows = assert(loadfile(arg[1], "t", { require = function() end }))()
 local entries = {}
 for name, row in pairs(rows) do
   local kind = name:find "^__" and "OPERATOR" or row.method == false and "FUNCTION" or "METHOD"
-  entries[#entries + 1] = ('{"%s", OPERATION_%s, %s, %s, %s, %s},'):format(
+  entries[#entries + 1] = ('{"%s", OPERATION_%s, %s, %s, %s, %s, %s},'):format(
     name,
     kind,
     kind ~= "OPERATOR" and row.kernel ~= false,
     (row.elementwise or row.fusion) ~= nil and row.fusion ~= "composed",
     row.fusion == "composed",
-    row.elementwise ~= nil and row.fusion == nil
+    row.elementwise ~= nil and row.fusion == nil,
+    row.fusion == "cat"
   )
 end
 table.sort(entries)

@@ -1,6 +1,7 @@
 // New arrays, from a shape, a table or bytes.
 #include <string.h>
 
+#include "base/format.h"
 #include "front/front.h"
 #include "module/array.h"
 

@@ -14,6 +14,7 @@ typedef struct Operation {
   bool is_recorded;      // inside a fused function
   bool is_composed;      // it is not, but the operations that it calls are
   bool takes_any_number; // with floats, no number's value changes its result's dtype or how it is fused
+  bool has_parts;        // a list that is too long for one call of the record is recorded as several
 } Operation;
 
 // In order of name. Ends with one whose name is NULL.

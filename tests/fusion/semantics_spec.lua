@@ -356,18 +356,22 @@ support.each_device("a fused function", function(device)
 
   it("records a cat of any number of arrays", function()
     local x, expected = gpu.ones { 2, 1 }, {}
-    local function joined(last)
+    local function joined(last, options)
       local list = {}
       for k = 1, 300 do
         list[k], expected[k] = (k % 2 == 0 and x or x:astype "i16") * k, k
       end
       list[300] = last or list[300]
-      return gpu.cat(list, 2)
+      return gpu.cat(list, 2, options)
     end
     assert.not_matches("the data is needed", tostring(gpu.explain(joined)))
     assert.same({ joined():totable(), "f32" }, { gpu.fuse(joined)():totable(), gpu.fuse(joined)().dtype })
     assert.same(expected, gpu.fuse(joined)()[2]:totable())
-    assert.equal(select(2, pcall(joined, gpu.ones(3))), select(2, pcall(gpu.fuse(joined), gpu.ones(3))))
+    for _, mistake in ipairs { { gpu.ones(3) }, { 7 }, { x, { into = x } }, { x, { out = x } } } do
+      local succeeded, expected_error = pcall(joined, table.unpack(mistake))
+      assert.is_false(succeeded)
+      assert.equal(expected_error, select(2, pcall(gpu.fuse(joined), table.unpack(mistake))))
+    end
   end)
 
   it("runs a very long record in parts", function()

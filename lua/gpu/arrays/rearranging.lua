@@ -59,12 +59,11 @@ local function join_stretches(result, arrays, axis)
   return true
 end
 
+-- Raises whatever is wrong with the list or the axis.
 ---@param arrays gpu.Array[]
 ---@param axis integer?
----@param options table?
----@return gpu.Array
-function rearranging.cat(arrays, axis, options)
-  axis, options = operands.axis_and_options(axis, options, "out")
+---@return integer[] shape, string dtype, integer axis of the result
+function rearranging.check_cat(arrays, axis)
   if type(arrays) ~= "table" or #arrays == 0 then
     error(("cat takes a list of arrays, as in gpu.cat({a, b}, axis), not %s"):format(core.show(arrays)))
   end
@@ -82,6 +81,17 @@ function rearranging.cat(arrays, axis, options)
     if x.dtype ~= dtype then dtype = operands.common_dtype(dtype, x) end
   end
   shape[axis] = length
+  return shape, dtype, axis
+end
+
+---@param arrays gpu.Array[]
+---@param axis integer?
+---@param options table?
+---@return gpu.Array
+function rearranging.cat(arrays, axis, options)
+  axis, options = operands.axis_and_options(axis, options, "out")
+  local shape, dtype
+  shape, dtype, axis = rearranging.check_cat(arrays, axis)
   local result, done = operands.result("cat", options.out, shape, dtype, table.unpack(arrays)), 0
   if groups.pays(result.size, result) and join_stretches(result, arrays, axis) then
     return operands.deliver(result, options.out)

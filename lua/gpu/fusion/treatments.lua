@@ -143,29 +143,24 @@ function treatments.reduce_to_number(x, name)
   return reduced:squeeze():totable()
 end
 
-local function cat_of_cats(list, axis, options)
-  local parts, dtype = {}, gpu.result_type(table.unpack(list))
+-- For a list that is too long to be one call of the record.
+---@param at_once function
+---@param list any
+---@param axis any
+---@param options any
+---@return gpu.Array
+function treatments.cat_in_parts(at_once, list, axis, options)
+  if type(list) ~= "table" or #list <= LONGEST_CAT then return at_once(list, axis, options) end
+  axis, options = operands.axis_and_options(axis, options, "out")
+  local parts, _, dtype = {}, require("gpu.arrays.rearranging").check_cat(list, axis)
   for first = 1, #list, LONGEST_CAT do
     local part = table.move(list, first, math.min(first + LONGEST_CAT - 1, #list), 1, {})
     for k, x in ipairs(part) do
       part[k] = x.dtype == dtype and x or x:astype(dtype)
     end
-    parts[#parts + 1] = gpu.cat(part, type(axis) == "number" and axis or nil)
+    parts[#parts + 1] = gpu.cat(part, axis)
   end
   return gpu.cat(parts, axis, options)
-end
-
--- For a list that is too long to be one call of the record. A mistake is left to the operation itself to report.
----@param at_once function
----@param list any
----@return gpu.Array
-function treatments.cat_in_parts(at_once, list, ...)
-  if type(list) == "table" and #list > LONGEST_CAT and select("#", ...) <= 2 then
-    local is_valid, result = pcall(cat_of_cats, list, ...)
-    if is_valid then return result end
-    if type(result) ~= "string" or result:find "interrupted" then error(result, 0) end
-  end
-  return at_once(list, ...)
 end
 
 return treatments

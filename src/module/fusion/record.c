@@ -143,9 +143,7 @@ static void add_arguments(lua_State *L, Record *record, const Given *given, Oper
 static int push_user_chunk(lua_State *L, const Record *record) {
   if (record->blamed_line) return push_table(L, &record->tables.blamed), record->blamed_line;
   lua_Debug frame;
-  for (int level = 1; lua_getstack(L, level, &frame) && lua_getinfo(L, "S", &frame); level++)
-    if (*frame.what != 'C' && !chunk_is_library(frame.source) && lua_getinfo(L, "l", &frame) && frame.currentline > 0)
-      return lua_pushstring(L, frame.short_src), frame.currentline;
+  if (find_user_frame(L, 1, &frame)) return lua_pushstring(L, frame.short_src), frame.currentline;
   return lua_pushliteral(L, "?"), 0;
 }
 
@@ -240,7 +238,7 @@ static __attribute__((noinline)) int record_operation(lua_State *L, Record *reco
     record->has_credit = step_collector(L, -CREDIT_KB);
   Given given;
   Lesson lesson = find_lesson(L, record, operation, lua_upvalueindex(FUNCTION), &given);
-  if (lesson.treatment == TREAT_AT_ONCE && given.count == MOST_OPERANDS && !strcmp(operation->name, "cat")) {
+  if (lesson.treatment == TREAT_AT_ONCE && given.count == MOST_OPERANDS && operation->has_parts) {
     lua_pushvalue(L, lua_upvalueindex(FUNCTION));
     lua_insert(L, 1);
     return library_call_recorded(L, "gpu.fusion.treatments", "cat_in_parts", lua_gettop(L), 1), 1;
