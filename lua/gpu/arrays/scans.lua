@@ -7,6 +7,7 @@
 --
 -- Where a block may not wait for another, the elements are read twice: first for the tiles' totals, which are scanned.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
@@ -144,7 +145,7 @@ local function scan_folded(outs, xs, how)
   area = area >> math.min(words // 2, 2) -- so that it stays in registers
   -- Where no block waits for another, many warps with few elements each hide the shuffles best.
   if inner == 1 and length <= area and groups.pays(xs[1].size, xs[1]) then
-    area, warps = math.max(area // 4, groups.covering(length, area)), words > 1 and 2 * WARPS or WARPS
+    area, warps = math.max(area // 4, covering(length, 1, area)), words > 1 and 2 * WARPS or WARPS
   end
   local shape = lines.tile(xs[1], area)
   local grid = lines.grid(xs[1], shape)
@@ -157,7 +158,11 @@ local function scan_folded(outs, xs, how)
     end
     scan:launch(grid, nil, xs, how, shape, nil, nil, ends)
     scan_folded(ends, ends, how)
-    return scan:launch(grid, outs, xs, how, shape, nil, nil, ends)
+    scan:launch(grid, outs, xs, how, shape, nil, nil, ends)
+    for _, array in ipairs(ends) do
+      array:free()
+    end
+    return
   end
 
   local zeros <close> = gpu.zeros(words * outer * grid[2] * inner + 1, { dtype = "u64", device = xs[1].device })
