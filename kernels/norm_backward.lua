@@ -8,14 +8,13 @@ local normalised = require("gpu.fusion.helpers").normalised
 local operands = require "gpu.arrays.operands"
 
 local norm_backward = {}
+local working_float = operands.working_float
 
 -- In bytes of working floats: the widest row, the usual tile, and a warp's part of that.
 local ON_GPU = { widest = 1 << 15, tile = 1 << 12, for_a_warp = 1 << 11 }
 local ON_CPU = { widest = 1 << 19, tile = 1 << 14 }
 local MOST_BLOCKS, MOST_WARPS = 4, 16 -- for each multiprocessor
 local STAGES = 3 -- a block waits at each of a row's sums, so its loads must run ahead
-
-local function working_dtype(x) return x.dtype == "f64" and "f64" or "f32" end
 
 ---@class gpu.NormBackward
 ---@field x gpu.Array
@@ -27,7 +26,7 @@ local function working_dtype(x) return x.dtype == "f64" and "f64" or "f32" end
 ---@field wanted { x: boolean, weight: boolean, bias: boolean }
 
 local function by_rows(job, of_x, sums, shape)
-  local x, dtype, width = job.x, working_dtype(job.x), job.x.shape[2]
+  local x, dtype, width = job.x, working_float(job.x), job.x.shape[2]
   local columns = gpu.arange(shape[2], "i32"):le(gpu.astype(width, "i32")):unsqueeze(1)
   local weight = job.weight and job.weight:load(1, shape[2], { pad = 0 }):astype(dtype)
   local of_weight, of_bias = gpu.zeros(shape, dtype), gpu.zeros(shape, dtype)
@@ -57,14 +56,14 @@ local kernels = cpu_tiles.kernels(by_rows, "norm_backward")
 ---@return boolean
 function norm_backward.suits(x)
   local limits = x.device == "cpu" and ON_CPU or ON_GPU
-  return x.size > 0 and x.shape[x.ndim] * core.element_bytes[working_dtype(x)] <= limits.widest
+  return x.size > 0 and x.shape[x.ndim] * core.element_bytes[working_float(x)] <= limits.widest
 end
 
 ---@param x gpu.Array a matrix
 ---@return integer[] shape, integer[] grid
 local function tiles_for(x)
   local count, width = table.unpack(x.shape)
-  local units, bytes = operands.devices[x.device].multiprocessors, core.element_bytes[working_dtype(x)]
+  local units, bytes = operands.devices[x.device].multiprocessors, core.element_bytes[working_float(x)]
   if x.device == "cpu" then
     local side = cpu_tiles.row_side(width, ON_CPU.widest)
     local rows = cpu_tiles.rest(count, ON_CPU.tile // bytes, side)
@@ -90,7 +89,7 @@ function norm_backward.run(job)
   local shape, grid = tiles_for(own.x)
   local count = (wanted.weight and 1 or 0) + (wanted.bias and 1 or 0)
   local of_x = wanted.x and gpu.empty(x.shape, { dtype = x.dtype, device = x.device })
-  local parts = count > 0 and gpu.empty({ grid[1], count, width }, { dtype = working_dtype(x), device = x.device })
+  local parts = count > 0 and gpu.empty({ grid[1], count, width }, { dtype = working_float(x), device = x.device })
   kernels(shape):launch(grid, own, of_x and of_x:reshape(flat), parts and parts:permute { 2, 1, 3 }, shape)
   made[#made + 1] = of_x or nil
   made[#made + 1] = parts or nil

@@ -160,7 +160,7 @@ local function new(name, tree, options, decay, moments, rule)
     if not operands.is_float(array.dtype) then
       fail(name, "the parameter '%s' is of %s: convert it to floats, or leave it out", parameter.name, array.dtype)
     end
-    parameter.dtype, parameter.moments = array.dtype == "f64" and "f64" or "f32", {}
+    parameter.dtype, parameter.moments = operands.working_float(array), {}
     parameter.decay, parameter.shape, parameter.device = decay, array.shape, device
     if type(decay) == "function" then parameter.decay = decay(array, parameter.name) end
     check_number(name, "weight_decay", parameter.decay)

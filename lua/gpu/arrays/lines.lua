@@ -1,5 +1,6 @@
 -- Operations along an axis see any array as {outer, length, inner}, and work along the middle.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local op = require "gpu.intrinsics"
 local operands = require "gpu.arrays.operands"
@@ -44,7 +45,7 @@ function lines.tile(x, area)
   for _, axis in ipairs(axes) do
     if axis == 2 then kept = 1 end
     -- Powers of four share more variants, and powers of two waste less.
-    local side = groups.pays(x.size, x) and groups.covering(shape[axis], area) or side_for(shape[axis], 1, area)
+    local side = groups.pays(x.size, x) and covering(shape[axis], 1, area) or side_for(shape[axis], 1, area)
     sides[axis] = math.min(side, area // kept)
     area = area // sides[axis]
   end

@@ -110,6 +110,11 @@ local FLOATS = { f8e4m3 = true, f8e5m2 = true, f16 = true, bf16 = true, f32 = tr
 ---@return boolean
 function operands.is_float(dtype) return FLOATS[dtype] or false end
 
+-- The float in which an array's arithmetic is done.
+---@param x gpu.Array|Tile
+---@return "f32"|"f64"
+function operands.working_float(x) return x.dtype == "f64" and "f64" or "f32" end
+
 -- The dtype in which a narrow one is combined.
 ---@type table<string, string?>
 operands.widened =

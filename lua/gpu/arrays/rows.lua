@@ -7,6 +7,7 @@ local lines = require "gpu.arrays.lines"
 local operands = require "gpu.arrays.operands"
 
 local rows = {}
+local working_float = operands.working_float
 
 -- In elements: a tile of narrow rows, and a row that is held whole.
 local USUAL = { area = 4096, widest = 16384, elements_a_warp = 1024 }
@@ -42,8 +43,6 @@ function rows.is_out_of_range(square)
   return ~(square:ge(square.dtype == "f64" and 2.0 ^ -960 or 2.0 ^ -96) & square:lt(math.huge))
 end
 
-local function working_dtype(x) return x.dtype == "f64" and "f64" or "f32" end
-
 local function empty_summary(how, lanes, dtype)
   local summary = {}
   for k, identity in ipairs(how.identities) do
@@ -69,7 +68,7 @@ local CAREFUL_STRETCH = 1024
 -- Squares of f32 overflow from 1e19 on and vanish below 1e-19, and a large mean hides a small spread. A row for which
 -- that matters is done again, moved and scaled to lie between -1 and 1.
 local function careful_row(how, out, x, eps, ...)
-  local dtype, steps = working_dtype(x), gpu.cdiv(#x, CAREFUL_STRETCH)
+  local dtype, steps = working_float(x), gpu.cdiv(#x, CAREFUL_STRETCH)
   local origin = how.centres and x[1] or gpu.zeros({}, x.dtype)
   local function halved(step) -- a whole difference might overflow
     return x:load(step, CAREFUL_STRETCH, { pad = origin }):astype(dtype) / 2 - origin:astype(dtype) / 2
@@ -98,7 +97,7 @@ local function is_doubted(how, summary, eps) return how.doubts and how.doubts(ep
 -- A CPU says whether the tile's rows are `exact`, since it would work out a mask anew for each.
 local function whole_rows(how, exact, out, x, shape, ...)
   local index = { gpu.bid(1), 1 }
-  local tile = lines.load(x, index, shape, working_dtype(x), how.pad)
+  local tile = lines.load(x, index, shape, working_float(x), how.pad)
   local inside = x:inside(index, shape)
   if exact then
     inside = gpu.full({ 1, 1 }, true)
@@ -126,7 +125,7 @@ local function load_stretch(length, x, width, row, step)
   local passed, place = (step - 1) * length, gpu.arange(0, length - 1, 1, "i32")
   local skipped, used = math.max(early - passed, 0), math.min(math.max(early + width - passed, 0), length)
   local own = place:ge(gpu.astype(skipped, "i32")) & place:lt(gpu.astype(used, "i32"))
-  return x:load_at(before + passed + 1, length):astype(working_dtype(x)), own, skipped, used
+  return x:load_at(before + passed + 1, length):astype(working_float(x)), own, skipped, used
 end
 
 -- The lanes take turns to get 16 bytes, as a block's threads do in a load.
@@ -165,7 +164,7 @@ end
 
 -- The second reading runs backwards, and so starts with what is most likely still in the cache.
 local function wide_rows(how, stretch, out, x, width, steps, ...)
-  local summary = empty_summary(how, stretch.lanes, working_dtype(x))
+  local summary = empty_summary(how, stretch.lanes, working_float(x))
   for step = 1, steps do
     summary = merged(how, summary, summarize_stretch(how, stretch, x, width, gpu.bid(1), step))
   end
@@ -228,7 +227,7 @@ local function launch(how, kernels, out, x, ...)
   end
   local grid, parts = { count, steps, warps = SHORT_STRETCH.warps }, {}
   for k in ipairs(how.identities) do
-    parts[k] = gpu.empty({ count, steps }, { dtype = working_dtype(x), device = x.device })
+    parts[k] = gpu.empty({ count, steps }, { dtype = working_float(x), device = x.device })
   end
   kernels.summarize:launch(grid, parts, x, width)
   kernels.finish:launch(grid, out, x, width, { gpu.reduce(parts, 2, how.merge, how.identities) }, ...)

@@ -36,7 +36,7 @@ end
 -- through once. `path` has the keys that lead to the value, until f returns.
 ---@param tree any
 ---@param f fun(value: any, path: any[]): any
----@return any
+---@return any mapped, table<table, table> copies each table's
 function trees.map(tree, f)
   local path, copies = {}, {}
   local function visit(value, depth)
@@ -51,7 +51,7 @@ function trees.map(tree, f)
     path[depth] = nil
     return copy
   end
-  return visit(tree, 1)
+  return visit(tree, 1), copies
 end
 
 ---@param name string

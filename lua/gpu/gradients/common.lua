@@ -7,8 +7,6 @@ local regions = require "gpu.fusion.regions"
 local common = {}
 local bytes = core.element_bytes
 
-common.DEEPEST_TABLE = 4 -- among the arguments of a call
-
 -- Where an array's elements lie. `buffer` is what core.memory gives.
 ---@class gradients.Region: fusion.Region
 ---@field dtype string
@@ -66,7 +64,7 @@ end
 ---@return any
 function common.constant(value, level)
   if core.is_array(value) then return value:detach() end
-  if type(value) ~= "table" or (level or 0) > common.DEEPEST_TABLE then return value end
+  if type(value) ~= "table" or (level or 0) > core.deepest_table then return value end
   local copy = {}
   for key, item in next, value do
     copy[key] = common.constant(item, (level or 0) + 1)
@@ -82,17 +80,9 @@ function common.zeros(like, shape)
   return gpu.zeros({}, { dtype = like.dtype, device = like.device }):broadcast(shape or like.shape)
 end
 
-local TILE = 1024
-
-local count_up = gpu.kernel(
-  function(out) out:store(gpu.bid(1), ((gpu.bid(1) - 1) * TILE + gpu.arange(TILE)):astype(out.dtype)) end,
-  { name = "positions" }
-)
-
--- gpu.arange would count in Lua, and its copy to the device would wait there for the step before.
 local counted = recorded.define(function(like, extent)
   local out = gpu.empty(extent, { dtype = like.dtype, device = like.device })
-  if extent > 0 then count_up:launch(out:tiles(TILE), out) end
+  require("gpu.arrays.sequences").count_into(out)
   return out
 end)
 

@@ -4,6 +4,7 @@ local core = require "gpu.core"
 local elementwise = require "gpu.arrays.elementwise"
 local gpu = require "gpu"
 local library = require "gpu.library.common"
+local operands = require "gpu.arrays.operands"
 local recorded = require "gpu.gradients.recorded"
 local watcher = require "gpu.gradients.watcher"
 
@@ -64,7 +65,7 @@ local function add_element(target, mask, value, ...)
 end
 
 local add_at = recorded.define(function(shape, indices, values, mask)
-  local total = gpu.zeros(shape, { dtype = values.dtype == "f64" and "f64" or "f32", device = values.device })
+  local total = gpu.zeros(shape, { dtype = operands.working_float(values), device = values.device })
   elementwise.launch("scatter", add_element, "mask", 0, { array = total }, mask, values, table.unpack(indices))
   return total
 end)
@@ -78,7 +79,7 @@ local ADDING =
 ---@param values gpu.Array
 ---@param mask gpu.Array?
 ---@return gpu.Array
-function indexing.added_at(shape, indices, values, mask)
+local function added_at(shape, indices, values, mask)
   return watcher.apply("scatter", ADDING, add_at, { table.unpack(shape) }, indices, values, mask)
 end
 
@@ -93,7 +94,7 @@ function indexing.added_along(shape, along, axis, values)
   for k, extent in ipairs(shape) do
     indices[k] = k == axis and along or extent == 1 and 1 or common.positions(values, extent, k, #shape)
   end
-  return indexing.added_at(shape, indices, values)
+  return added_at(shape, indices, values)
 end
 
 local function as_array(indices, like)
@@ -150,7 +151,7 @@ indexing.gather = {
     for axis, extent in ipairs(fold and x.shape or {}) do
       list[axis] = fold(core.is_array(list[axis]) and list[axis]:astype "i64" or list[axis], extent)
     end
-    return indexing.added_at(x.shape, list, g, options and options.mask)
+    return added_at(x.shape, list, g, options and options.mask)
   end,
 }
 

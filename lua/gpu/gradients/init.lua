@@ -33,7 +33,7 @@ end
 ---@return gpu.Array
 local function check_value(value, like)
   if type(value) == "number" then
-    return gpu.full({}, value, like and { dtype = like.dtype == "f64" and "f64" or "f32", device = like.device })
+    return gpu.full({}, value, like and { dtype = operands.working_float(like), device = like.device })
   elseif not is_array(value) then
     fail("gpu.grad: the function must return an array of one element first, not %s", show(value))
   elseif value.size ~= 1 then
@@ -71,7 +71,7 @@ end
 
 local function differentiate(f, parameters, ...)
   local list, memories, own_regions = {}, {}, {}
-  local places = trees.map(parameters, function(parameter, path)
+  local places, tables = trees.map(parameters, function(parameter, path)
     check_parameter(parameter, path)
     list[#list + 1] = parameter
     return #list
@@ -87,7 +87,12 @@ local function differentiate(f, parameters, ...)
   local value = check_value(results[1], list[1])
   tapes.run_backward(tape, value, gpu.ones(value.shape, { dtype = value.dtype, device = value.device }))
   local found = gradients_of(list, memories, own_regions)
-  return value, trees.map(places, function(place) return found[place] end), table.unpack(results, 2, results.n)
+  for _, copy in pairs(tables) do
+    for key, place in pairs(copy) do
+      copy[key] = found[place] or place -- a nested table stays
+    end
+  end
+  return value, found[places] or places, table.unpack(results, 2, results.n)
 end
 
 ---@param f function

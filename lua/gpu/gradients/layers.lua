@@ -196,7 +196,7 @@ layers.conv2d = {
   composed = function(image, weights, options)
     local result = gpu.conv2d(constant(image), constant(weights), constant(options))
     if result.size == 0 then return result end
-    image = library.as(image, result.dtype == "f64" and "f64" or "f32")
+    image = library.as(image, operands.working_float(result))
     weights = core.is_array(weights) and library.as(weights, image.dtype)
       or gpu.array(weights, { dtype = image.dtype, device = image.device })
     local rows, columns, channels = #weights, weights.shape[2], image.shape[3] or 1
@@ -227,7 +227,7 @@ end
 local TIES = {}
 local function over_ties(source, kind, x, y, size, options)
   local own, other = kind == "pool" and x or y, kind == "pool" and y or x
-  local dtype = kind == "pool" and x.dtype or x.dtype == "f64" and "f64" or "f32"
+  local dtype = kind == "pool" and x.dtype or operands.working_float(x)
   return spread(own.shape, dtype, source, reaches_of(kind, x, size, options), { own = own, other = other }, 1)
 end
 function TIES.backward(call, _, kind, ...)
@@ -280,7 +280,7 @@ layers.resize = linear("resize", function(g, like, _, options)
     if extent ~= shape[axis] then
       local reaches = { false, false, false, false, false, false, false } ---@type (gpu.Reach|false)[]
       shape[axis], reaches[axis] = extent, { kind = options and options.mode or "linear" }
-      g = spread(shape, g.dtype == "f64" and "f64" or "f32", g, reaches, nil, 1)
+      g = spread(shape, operands.working_float(g), g, reaches, nil, 1)
     end
   end
   return g == given and g:clone() or g

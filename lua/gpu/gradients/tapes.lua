@@ -10,8 +10,6 @@ local operands = require "gpu.arrays.operands"
 local tapes = {}
 local memory_of, region_of, list_arrays, overlap = core.memory, core.region, core.list_arrays, common.overlap
 
-local DEEPEST_TABLE = common.DEEPEST_TABLE
-
 -- How an operation is differentiated. In its simplest form it lists a function for each argument, which takes the
 -- result's gradient, the result and the arguments, and gives that argument's gradient. Only those that are needed are
 -- called. A gradient may have any float dtype, and the shape to which the argument was broadcast; `false` means zeros.
@@ -243,7 +241,7 @@ local NONE = {}
 -- The script may change its tables after the call, so those in this one are replaced by copies.
 local function snapshot(value, level)
   for key, item in next, value do
-    if type(item) == "table" and level < DEEPEST_TABLE and not getmetatable(item) then
+    if type(item) == "table" and level < core.deepest_table and not getmetatable(item) then
       local copy = {}
       for own, entry in next, item do
         copy[own] = entry
@@ -360,7 +358,7 @@ local function hand_on(tape, entry, argument, gradient, place, level)
     -- An argument that is given a gradient was read, and is no scratch memory.
     local byproduct = memory_of(argument) and byproducts.find(tape, region_of(argument))
     if byproduct then byproducts.refuse(byproduct, entry.line) end
-  elseif type(argument) == "table" and level <= DEEPEST_TABLE then
+  elseif type(argument) == "table" and level <= core.deepest_table then
     local gradients = type(gradient) == "table" and gradient or {}
     for key, item in next, argument do
       if type(item) ~= "number" then

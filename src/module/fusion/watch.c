@@ -103,8 +103,10 @@ static int core_blame(lua_State *L) {
   return 0;
 }
 
+enum { DEEPEST_TABLE = 4 }; // in which gpu.grad looks for arrays, among the arguments of a call
+
 static void append_arrays(lua_State *L, int index, int level, lua_Integer *length) {
-  enum { LIST = 1, DEEPEST_TABLE = 4 }; // the latter as in lua/gpu/gradients/common.lua
+  enum { LIST = 1 };
   if (lua_istable(L, index) && level <= DEEPEST_TABLE) {
     for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) append_arrays(L, lua_gettop(L), level + 1, length);
   } else if (is_array(L, index) && array_device(lua_touserdata(L, index))) {
@@ -181,5 +183,7 @@ void watch_open(lua_State *L) {
                                        {"list_arrays", core_list_arrays},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
+  lua_pushinteger(L, DEEPEST_TABLE);
+  lua_setfield(L, -2, "deepest_table");
   add_backward(L);
 }

@@ -4,6 +4,7 @@
 -- {outer, length, inner}, tiles are loaded; if not, each kind is a group, and tiles are gathered. A thread's totals are
 -- few, and it reads several tiles before it combines any: so many reads are under way, and few registers wait.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
 local op = require "gpu.intrinsics"
@@ -187,7 +188,7 @@ end
 ---@param most integer
 ---@return integer
 local function thrifty_side(extent, least, most)
-  local best = groups.covering(extent, most)
+  local best = covering(extent, 1, most)
   local side = best // 2
   while side >= least do
     if 1.15 * gpu.cdiv(extent, side) * side < gpu.cdiv(extent, best) * best then best = side end
@@ -207,14 +208,14 @@ local function choose_tile(plan, extents, bytes, least_side, has_vectors)
   local share = math.min(groups.VECTOR // bytes, has_vectors and 16 or 8) -- of a tile, for each thread
   local at_once = TILES_AT_ONCE
   local width = thrifty_side(inner, 4 * groups.SECTOR // bytes, LANES * share)
-  local side = math.max(groups.covering(length // LEAST_STEPS + 1, 2 * LANES * share // width) // 2, least_side)
+  local side = math.max(covering(length // LEAST_STEPS + 1, 1, 2 * LANES * share // width) // 2, least_side)
   local steps = gpu.cdiv(length, side)
   plan.at_once = steps <= at_once + 2 and steps or at_once
-  local spare = LANES * WARPS * share * math.max(at_once // groups.covering(steps, at_once), 1) // (side * width)
+  local spare = LANES * WARPS * share * math.max(at_once // covering(steps, 1, at_once), 1) // (side * width)
   local height = 1
   if steps < SHARED_ROUNDS * at_once * spare then
-    height = groups.covering(outer // 4, spare)
-    local wider = groups.covering(inner // (4 * width), spare // height)
+    height = covering(outer // 4, 1, spare)
+    local wider = covering(inner // (4 * width), 1, spare // height)
     width, spare = width * wider, spare // height // wider
     if steps < at_once * spare and outer > height then
       height, spare = height * spare, 1
