@@ -146,9 +146,9 @@ GPUTILE_API int gputile_set_memory_limit(struct lua_State *L, const char *device
 #define GPUTILE_INTERRUPTED (-1)
 
 /* Stops the gputile_run or gputile_call that is under way, which gives GPUTILE_INTERRUPTED unless it was just
- * ending. The script cannot
- * catch that for good, and the state stays usable. Gives false, and does nothing, if none is under way. It may be
- * called on any thread, also while the state closes, but not from a signal handler. It does not wait.
+ * ending. The script cannot catch that for good, and the state stays usable. Gives false, and does nothing, if none is
+ * under way. It may be called on any thread, also while the state closes, but not from a signal handler. It does not
+ * wait.
  *
  * It works by sending SIGURG to the script's thread. The first call installs a handler for that, which goes on to call
  * the one before it. A thread unblocks SIGURG when it first runs a script. */

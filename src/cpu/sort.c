@@ -106,6 +106,7 @@ static void sort_line(const SortPlan *s, char *frame, const char *keys, U32 *out
   if (count < FEW * s->wanted || count < 2 * lanes) {
     const U32 *places = sort_keys(s, keys, count, &spares);
     int i = 0, end = LESSER(count, s->wanted);
+    // To count from 1. At -O2, GCC would not vectorise a loop of unknown length.
     for (U32 __attribute__((vector_size(16))) four; i + 4 <= end; i += 4) {
       memcpy(&four, places + i, sizeof four);
       four += 1;

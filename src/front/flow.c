@@ -93,7 +93,8 @@ static bool is_inside(const Handover *h, const Node *node, int side) {
 
 static bool is_per_element(const Handover *h) { return h->condition && !is_scalar(h->condition); }
 
-Crossing *handover_cross(Eval *e, Handover *h, Node *first, Node *second) {
+// NULL if the two cannot meet, or do not fit the shape of the condition.
+static Crossing *handover_cross(Eval *e, Handover *h, Node *first, Node *second) {
   Node *either = first ? first : second;
   bool two = first && second && first != second;
   if (!two && !is_inside(h, first, 0) && !is_inside(h, second, 1)) return COPY(e, Crossing, {.result = either});

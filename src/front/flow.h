@@ -62,8 +62,6 @@ typedef struct Handover {
   Map seen;
 } Handover;
 
-// NULL if the two cannot meet, or do not fit the shape of the condition.
-Crossing *handover_cross(Eval *e, Handover *h, Node *first, Node *second);
 // For an edge that comes from one side alone.
 void handover_edge(Eval *e, Handover *h, Edge *edge, int side);
 void handover_finish(Eval *e, Handover *h);

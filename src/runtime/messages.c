@@ -9,9 +9,10 @@
 #include "base/format.h"
 #include "runtime/program.h"
 
-enum { MOST_DIGITS = 14, LONGEST_CONVERTED = 1 << 24, LONGEST_FAILURE = 1400 };
+enum { MOST_DIGITS = 14, LONGEST_CONVERTED = 1 << 24, LONGEST_FAILURE = 1400, SCALAR_TEXT_BYTES = 32 };
 
-const char *scalar_text(DType dtype, Scalar value, char text[SCALAR_TEXT_BYTES]) {
+// As Lua would print it, but a float narrower than f64 has just the digits that tell it from its neighbours.
+static const char *scalar_text(DType dtype, Scalar value, char text[SCALAR_TEXT_BYTES]) {
   if (dtype == DTYPE_BOOL) return value.i ? "true" : "false";
   if (!dtype_is_float(dtype)) {
     snprintf(text, SCALAR_TEXT_BYTES, dtype == DTYPE_U64 ? "%" PRIu64 : "%" PRId64, value.i);

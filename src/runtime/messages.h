@@ -17,7 +17,3 @@ void output_write(const Output *output, const char *text, size_t length);
 // `records` is in the host's memory and not empty. Prints go to the runtime's output, and a trap to device->trap,
 // unless an earlier one waits there.
 void messages_deliver(Device *device, RecordKind kind, const Records *records);
-
-enum { SCALAR_TEXT_BYTES = 32 };
-// As Lua would print it, but a float narrower than f64 has just the digits that tell it from its neighbours.
-const char *scalar_text(DType dtype, Scalar value, char text[SCALAR_TEXT_BYTES]);
