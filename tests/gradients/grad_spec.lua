@@ -34,6 +34,14 @@ end
 describe("gpu.grad", function()
   before_each(function() gpu.use "cpu" end)
 
+  it("gives the variance that f gives by itself, where f32 cannot hold the mean", function()
+    local x = gpu.array { 2 ^ 23, 2 ^ 23 + 1 }
+    near({ 0.25 }, (gpu.grad(gpu.var)(x)))
+    near({ 0.5 }, (gpu.grad(gpu.std)(x)))
+    local function first_slope(p) return gradient_of(gpu.var, p)[1] end
+    near({ 0.375, -0.125, -0.125, -0.125 }, gradient_of(first_slope, gpu.zeros(4)))
+  end)
+
   it("gives the value, the gradients in the form of the parameters, and the other results", function()
     local p =
       { w = gpu.array { 1, 2 }, layers = { { b = gpu.array(3, "f64") }, { unused = gpu.ones({ 2, 1 }, "f16") } } }

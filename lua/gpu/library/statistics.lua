@@ -34,11 +34,11 @@ local function squared_distances(x, axes, is_contiguous)
   if x.dtype == "f64" or length * (is_contiguous and 1 or RUN) <= LONGEST_HELD or not groups.pays(x.size, x) then
     local centred = x - x:mean(axes, KEEP)
     local squares = (centred * centred):sum(axes, KEEP)
-    -- The sum of the distances makes up for the mean's rounding. Its derivative would only cancel.
-    if length == 0 or common.is_tracked(x) then return squares end
-    -- Divided first, the excess is at most the squares, so it overflows only where they do.
+    if length == 0 then return squares end
+    -- The sum of the distances makes up for the mean's rounding. Divided first, it overflows only where the squares do.
     local sums = centred:sum(axes, KEEP)
-    return gpu.where(squares:isinf(), squares, gpu.maximum(squares - sums * (sums / length), 0))
+    local excess = gpu.where(squares:isinf(), 0, gpu.minimum(sums * (sums / length), squares))
+    return squares - (common.is_tracked(x) and excess:detach() or excess) -- whose derivative would only cancel
   end
   -- In one reading, as reductions.spread does it, but of operations that join.
   local first = x
