@@ -15,12 +15,6 @@ local count_up = gpu.kernel(function(out, first, step, exact)
   out:store(i, (first + places:astype(exact) * step):astype(out.dtype))
 end, { name = "arange" })
 
--- Fills a vector with 1, 2 and so on. A short gpu.arange would copy from the host, and wait for earlier work.
----@param out gpu.Array
-function sequences.count_into(out)
-  if #out > 0 then count_up:launch(gpu.cdiv(#out, TILE), out, 1, 1, "i64") end
-end
-
 ---@param placement gpu.Placement?
 ---@param dtype string
 ---@return gpu.Placement

@@ -80,9 +80,18 @@ function common.zeros(like, shape)
   return gpu.zeros({}, { dtype = like.dtype, device = like.device }):broadcast(shape or like.shape)
 end
 
+local TILE = 1024
+
+local count_up = gpu.kernel(
+  function(out) out:store(gpu.bid(1), ((gpu.bid(1) - 1) * TILE + gpu.arange(TILE)):astype(out.dtype)) end,
+  { name = "positions" }
+)
+
+-- gpu.arange would count in Lua, and its copy to the device would wait there for the step before. Its
+-- kernel for long ranges takes any start and step, which makes it slower than this one on the CPU.
 local counted = recorded.define(function(like, extent)
   local out = gpu.empty(extent, { dtype = like.dtype, device = like.device })
-  require("gpu.arrays.sequences").count_into(out)
+  if extent > 0 then count_up:launch(out:tiles(TILE), out) end
   return out
 end)
 
