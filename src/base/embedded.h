@@ -1,10 +1,10 @@
-// The project's Lua files and CUDA prelude, compiled in by embed.lua so that each product is one file.
+// The project's Lua files and preludes, compiled in by embed.lua so that each product is one file.
 #pragma once
 
 #include <stddef.h>
 
 typedef struct EmbeddedFile {
-  const char *path;  // from the project's root, such as "lua/gpu/init.lua"
+  const char *path;  // from the project's root, such as "lua/gpu/optim.lua"
   const char *bytes; // followed by a zero byte
   size_t length;
 } EmbeddedFile;

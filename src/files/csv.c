@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/fields.h"
 #include "files/numerals.h"
 
 #define CSV_FUNCTIONS(X) \
@@ -145,16 +146,6 @@ static void run_or_fail(Scan *scan) {
                scan->row_line, problem);
 }
 
-static void set_integer(lua_State *L, const char *key, lua_Integer value) {
-  lua_pushinteger(L, value);
-  lua_setfield(L, -2, key);
-}
-
-static void set_flag(lua_State *L, const char *key, bool value) {
-  lua_pushboolean(L, value);
-  lua_setfield(L, -2, key);
-}
-
 // ---- The first rows, as strings
 
 static void list_cell(Scan *scan, const char *text, size_t length) {
@@ -169,9 +160,9 @@ static void list_row(Scan *scan) {
   lua_State *L = scan->L;
   set_integer(L, "line", scan->row_line);
   set_integer(L, "last_line", scan->line);
-  set_flag(L, "after_blank", scan->after_blank);
-  set_flag(L, "starts_quoted", scan->starts_quoted);
-  set_flag(L, "has_bare_quote", scan->has_bare_quote);
+  set_boolean(L, "after_blank", scan->after_blank);
+  set_boolean(L, "starts_quoted", scan->starts_quoted);
+  set_boolean(L, "has_bare_quote", scan->has_bare_quote);
   lua_rawseti(L, RESULT, scan->row + 1);
   scan->cells_left -= scan->column;
   scan->stop = scan->row + 1 >= lua_tointeger(L, FIRST_OWN) || scan->cells_left < 0;
@@ -293,8 +284,8 @@ static void check_row(Scan *scan) {
 static void report_reading(lua_State *L, const Reading *reading) {
   set_integer(L, "numbers", reading->numbers);
   set_integer(L, "integers", reading->integers);
-  set_flag(L, "beyond_f64", reading->beyond_f64);
-  set_flag(L, "beyond_i64", reading->beyond_i64);
+  set_boolean(L, "beyond_f64", reading->beyond_f64);
+  set_boolean(L, "beyond_i64", reading->beyond_i64);
 }
 
 static void *push_zeroed(lua_State *L, size_t bytes) { return memset(lua_newuserdatauv(L, bytes, 0), 0, bytes); }

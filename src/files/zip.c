@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <zip.h>
 
+#include "base/fields.h"
 #include "files/input.h"
 
 // clang-format off
@@ -90,16 +91,13 @@ static zip_stat_t member_status(lua_State *L, const Archive *archive, zip_uint64
 
 static void push_member(lua_State *L, const zip_stat_t *status) {
   lua_createtable(L, 0, 5);
-  lua_pushstring(L, status->name);
-  lua_setfield(L, -2, "name");
+  set_string(L, "name", status->name);
   lua_pushnumber(L, (lua_Number)status->size);
   lua_setfield(L, -2, "bytes");
   lua_pushnumber(L, (lua_Number)status->comp_size);
   lua_setfield(L, -2, "packed_bytes");
-  lua_pushinteger(L, status->comp_method);
-  lua_setfield(L, -2, "method");
-  lua_pushboolean(L, status->encryption_method != ZIP_EM_NONE);
-  lua_setfield(L, -2, "encrypted");
+  set_integer(L, "method", status->comp_method);
+  set_boolean(L, "encrypted", status->encryption_method != ZIP_EM_NONE);
 }
 
 int archive_open(lua_State *L) {

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/fields.h"
 #include "module/dlpack.h"
 #include "module/fusion/fusion.h"
 
@@ -349,8 +350,7 @@ void array_open(lua_State *L) {
   lua_insert(L, -2);
   luaL_setfuncs(L, with_methods, 1);
   luaL_setfuncs(L, events, 0);
-  lua_pushstring(L, ARRAY);
-  lua_setfield(L, -2, "__name");
+  set_string(L, "__name", ARRAY);
   push_copy(L, lua_gettop(L));
   lua_rawsetp(L, LUA_REGISTRYINDEX, &VIEW);
   lua_pushcfunction(L, collect_array);

@@ -1,6 +1,7 @@
 // `gpu.core`: what the library's Lua needs from C and scripts are not promised.
 #include <string.h>
 
+#include "base/fields.h"
 #include "module/fusion/fusion.h"
 #include "module/recipes.h"
 
@@ -43,17 +44,11 @@ int open_core(lua_State *L) {
   watch_open(L);
   distributed_open(L);
   lua_newtable(L);
-  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
-    lua_pushinteger(L, dtype_bytes(dtype));
-    lua_setfield(L, -2, dtype_name(dtype));
-  }
+  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) set_integer(L, dtype_name(dtype), dtype_bytes(dtype));
   lua_setfield(L, -2, "element_bytes");
   lua_newtable(L);
-  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
-    if (!dtype_is_complex(dtype)) continue;
-    lua_pushstring(L, dtype_name(dtype_of_parts(dtype)));
-    lua_setfield(L, -2, dtype_name(dtype));
-  }
+  for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
+    if (dtype_is_complex(dtype)) set_string(L, dtype_name(dtype), dtype_name(dtype_of_parts(dtype)));
   lua_setfield(L, -2, "part_dtypes"); // of the complex dtypes alone
   return 1;
 }

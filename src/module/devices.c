@@ -1,4 +1,5 @@
 // Choosing a device, waiting for it, and describing it.
+#include "base/fields.h"
 #include "module/fusion/fusion.h"
 
 Device *current_device(lua_State *L) {
@@ -47,37 +48,27 @@ void wait_for_all(lua_State *L) {
 
 static Device *given_or_current(lua_State *L) { return lua_isnoneornil(L, 1) ? current_device(L) : check_device(L, 1); }
 
-static void set_count(lua_State *L, const char *key, size_t count) {
-  lua_pushinteger(L, (lua_Integer)count);
-  lua_setfield(L, -2, key);
-}
-
 // The CPU's are none.
 static void push_capabilities(lua_State *L, const Device *device) {
   const Target *target = &device->target;
   lua_newtable(L);
   if (device->is_host) return;
-  set_count(L, "lanes", (size_t)target_lanes(target));
-  set_count(L, "shared_memory", (size_t)target->shared_bytes);
-#define X(capability) lua_pushboolean(L, target->capability), lua_setfield(L, -2, #capability);
+  set_integer(L, "lanes", target_lanes(target));
+  set_integer(L, "shared_memory", target->shared_bytes);
+#define X(capability) set_boolean(L, #capability, target->capability);
   CAPABILITIES(X)
 #undef X
 }
 
 static void push_device(lua_State *L, const Device *device) {
   lua_createtable(L, 0, 4);
-  lua_pushstring(L, device->id);
-  lua_setfield(L, -2, "id");
-  lua_pushstring(L, device->name);
-  lua_setfield(L, -2, "name");
-  if (*device->arch) {
-    lua_pushstring(L, device->arch);
-    lua_setfield(L, -2, "arch");
-  }
+  set_string(L, "id", device->id);
+  set_string(L, "name", device->name);
+  if (*device->arch) set_string(L, "arch", device->arch);
   push_capabilities(L, device);
   lua_setfield(L, -2, "capabilities");
-  set_count(L, "memory", device->memory);
-  set_count(L, "multiprocessors", (size_t)device->multiprocessors);
+  set_integer(L, "memory", (lua_Integer)device->memory);
+  set_integer(L, "multiprocessors", device->multiprocessors);
 }
 
 static int gpu_device(lua_State *L) {
@@ -110,9 +101,9 @@ static int gpu_sync(lua_State *L) {
 static int gpu_memory(lua_State *L) {
   Device *device = given_or_current(L);
   lua_createtable(L, 0, 3);
-  set_count(L, "used", device->used);
-  set_count(L, "peak", device->peak);
-  set_count(L, "reserved", device->ops->reserved(device));
+  set_integer(L, "used", (lua_Integer)device->used);
+  set_integer(L, "peak", (lua_Integer)device->peak);
+  set_integer(L, "reserved", (lua_Integer)device->ops->reserved(device));
   return 1;
 }
 

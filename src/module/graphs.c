@@ -3,6 +3,7 @@
 // A graph's user value is its table of notes. The keys keep alive the kernels that it launches, and `before_launch` is
 // a function that the library may put there, which is how random numbers advance. `runs_once` is true in the notes
 // of work that is only held back to be compiled.
+#include "base/fields.h"
 #include "module/fusion/fusion.h"
 #include "runtime/graph.h"
 
@@ -59,8 +60,7 @@ int core_compiled_together(lua_State *L) {
     lua_pushvalue(L, -1);
   } else {
     lua_newtable(L);
-    lua_pushboolean(L, true);
-    lua_setfield(L, -2, "runs_once");
+    set_boolean(L, "runs_once", true);
   }
   lua_pushvalue(L, -1);
   lua_rawsetp(L, LUA_REGISTRYINDEX, &NOTES_KEY);

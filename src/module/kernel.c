@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/fields.h"
 #include "front/front.h"
 #include "module/fusion/fusion.h"
 #include "module/recipes.h"
@@ -235,25 +236,18 @@ static int kernel_launch(lua_State *L) {
 
 // ---- k:compile
 
-static void set_text(lua_State *L, const char *key, const char *text) {
-  lua_pushstring(L, text);
-  lua_setfield(L, -2, key);
-}
-
 static void push_remarks(lua_State *L, const Remarks *remarks) {
   lua_createtable(L, remarks->count, 0);
   for (int i = 0; i < remarks->count; i++) {
     const Remark *remark = &remarks->items[i];
     lua_createtable(L, 0, 6);
-    set_text(L, "operation", remark->operation);
-    set_text(L, "path", remark->path);
-    set_text(L, "text", remark->text);
-    lua_pushboolean(L, remark->fast);
-    lua_setfield(L, -2, "fast");
+    set_string(L, "operation", remark->operation);
+    set_string(L, "path", remark->path);
+    set_string(L, "text", remark->text);
+    set_boolean(L, "fast", remark->fast);
     if (remark->where) {
-      set_text(L, "file", remark->where->chunk);
-      lua_pushinteger(L, remark->where->line);
-      lua_setfield(L, -2, "line");
+      set_string(L, "file", remark->where->chunk);
+      set_integer(L, "line", remark->where->line);
     }
     lua_rawseti(L, -2, i + 1);
   }
@@ -275,13 +269,10 @@ static void push_report(lua_State *L, const Compilation *compilation) {
                 {"shared", compilation->plan->shared_bytes + compilation->static_shared_bytes},
                 {"spills", compilation->spill_bytes}};
   lua_newtable(L);
-  for (int i = 0; i < COUNT_OF(texts); i++) set_text(L, texts[i].key, texts[i].text);
+  for (int i = 0; i < COUNT_OF(texts); i++) set_string(L, texts[i].key, texts[i].text);
   push_remarks(L, &compilation->remarks);
   lua_setfield(L, -2, "remarks");
-  for (int i = 0; i < COUNT_OF(counts); i++) {
-    lua_pushinteger(L, counts[i].count);
-    lua_setfield(L, -2, counts[i].key);
-  }
+  for (int i = 0; i < COUNT_OF(counts); i++) set_integer(L, counts[i].key, counts[i].count);
   lua_pushlstring(L, compilation->binary, compilation->binary_bytes);
   lua_setfield(L, -2, backend->binary_name);
   lua_newtable(L);

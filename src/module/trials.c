@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/fields.h"
 #include "front/front.h"
 #include "module/array.h"
 #include "runtime/graph.h"
@@ -71,21 +72,6 @@ static int free_trace(lua_State *L) {
   return 0;
 }
 
-static void set_integer(lua_State *L, const char *key, uint64_t value) {
-  lua_pushinteger(L, (lua_Integer)value);
-  lua_setfield(L, -2, key);
-}
-
-static void set_string(lua_State *L, const char *key, const char *value) {
-  lua_pushstring(L, value);
-  lua_setfield(L, -2, key);
-}
-
-static void set_boolean(lua_State *L, const char *key, bool value) {
-  lua_pushboolean(L, value);
-  lua_setfield(L, -2, key);
-}
-
 static void push_written(lua_State *L, const Written *written) {
   const Use *use = &written->use;
   lua_newtable(L);
@@ -93,8 +79,8 @@ static void push_written(lua_State *L, const Written *written) {
   Array *array = array_push(L, &bytes);
   array->owned = buffer_hold(use->buffer);
   lua_setfield(L, -2, "array");
-  set_integer(L, "first", (uintptr_t)use->first);
-  if (use->buffer->data) set_integer(L, "base", (uintptr_t)use->buffer->data);
+  set_integer(L, "first", (intptr_t)use->first);
+  if (use->buffer->data) set_integer(L, "base", (intptr_t)use->buffer->data);
   set_string(L, "dtype", written->dtype == DTYPE_COUNT ? NULL : dtype_name(written->dtype));
   set_string(L, "name", written->name);
   set_boolean(L, "consumed", written->consumed);
@@ -121,9 +107,9 @@ static int core_trace(lua_State *L) {
     fail_with(L, &error);
   }
   lua_newtable(L);
-  set_integer(L, "code", trace->code);
-  set_integer(L, "largest", (uint64_t)trace->largest);
-  set_integer(L, "chain", (uint64_t)trace->chain);
+  set_integer(L, "code", (lua_Integer)trace->code);
+  set_integer(L, "largest", (lua_Integer)trace->largest);
+  set_integer(L, "chain", (lua_Integer)trace->chain);
   set_boolean(L, "unordered", trace->unordered);
   lua_pushnumber(L, trace->roundoff);
   lua_setfield(L, -2, "roundoff");

@@ -1,6 +1,7 @@
 // Making and recognising the module's kinds of userdata.
 #include <string.h>
 
+#include "base/fields.h"
 #include "module/module.h"
 
 void *to_tagged(lua_State *L, int index, size_t bytes, const void *tag) {
@@ -14,8 +15,7 @@ void define_type(lua_State *L, const char *name, const luaL_Reg *methods, const 
   lua_newtable(L);
   luaL_setfuncs(L, methods, 0);
   lua_setfield(L, -2, "__index");
-  lua_pushstring(L, name);
-  lua_setfield(L, -2, "__name");
+  set_string(L, "__name", name);
   lua_rawsetp(L, LUA_REGISTRYINDEX, name);
 }
 

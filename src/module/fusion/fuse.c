@@ -1,6 +1,7 @@
 // gpu.fuse: the life of a record, what its results outlive it, and the points at which it must run early.
 #include <stdlib.h>
 
+#include "base/fields.h"
 #include "module/fusion/record.h"
 
 static const char RECORD = 0; // keys the outermost record in the registry
@@ -185,8 +186,7 @@ static int collect_record(lua_State *L) {
 static void make_table(lua_State *L, const char *table, const char *mode) {
   lua_newtable(L);
   lua_createtable(L, 0, 1);
-  lua_pushstring(L, mode);
-  lua_setfield(L, -2, "__mode");
+  set_string(L, "__mode", mode);
   lua_setmetatable(L, -2);
   lua_rawsetp(L, LUA_REGISTRYINDEX, table);
 }

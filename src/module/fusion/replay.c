@@ -2,6 +2,7 @@
 // Calls are known by their position among the chosen ones, and slots by their numbers; both count from 1.
 #include <string.h>
 
+#include "base/fields.h"
 #include "front/front.h"
 #include "module/fusion/record.h"
 
@@ -17,16 +18,6 @@ static int index_at(const Record *record, lua_Integer position) {
 
 static const Call *call_at(const Record *record, lua_Integer position) {
   return &record->calls.items[index_at(record, position)];
-}
-
-static void set_integer(lua_State *L, const char *key, lua_Integer value) {
-  lua_pushinteger(L, value);
-  lua_setfield(L, -2, key);
-}
-
-static void set_boolean(lua_State *L, const char *key, bool value) {
-  lua_pushboolean(L, value);
-  lua_setfield(L, -2, key);
 }
 
 static void push_number(lua_State *L, const Operand *operand) {
@@ -124,8 +115,7 @@ static void describe_call(lua_State *L, const Record *record, lua_Integer positi
   const Call *call = call_at(record, position);
   bool is_seen = call->treatment != TREAT_OPAQUE;
   lua_createtable(L, 0, 6);
-  lua_pushstring(L, call->operation->name);
-  lua_setfield(L, -2, "name");
+  set_string(L, "name", call->operation->name);
   set_integer(L, "position", position);
   if (call->is_backward) set_boolean(L, "is_backward", true);
   list_arrays(L, record, "results", call->results, call->end, true, true);
@@ -149,10 +139,8 @@ static int core_recorded(lua_State *L) {
     const Slot *slot = &record->slots.items[record->numbered.items[i]];
     lua_createtable(L, 0, 16);
     set_integer(L, "number", i + 1);
-    lua_pushstring(L, dtype_name(slot->dtype));
-    lua_setfield(L, -2, "dtype");
-    lua_pushstring(L, slot->device->id);
-    lua_setfield(L, -2, "device");
+    set_string(L, "dtype", dtype_name(slot->dtype));
+    set_string(L, "device", slot->device->id);
     set_boolean(L, "is_new", !slot->buffer);
     set_boolean(L, "is_wanted", slot->buffer || slot->wanted_at == record->flush);
     lua_rawseti(L, BUFFERS, i + 1);

@@ -1,6 +1,7 @@
 // gpu.grad: offers calls and uses of memory to lua/gpu/gradients/watcher.lua, and tells it where an array lies.
 #include <stdlib.h>
 
+#include "base/fields.h"
 #include "module/fusion/record.h"
 
 static const char WATCHER[] = "gpu.gradients.watcher";
@@ -30,11 +31,6 @@ static void *memory_of(const Array *array) {
   return buffer && buffer->borrowed ? (void *)buffer->device : (void *)array_owner(array);
 }
 
-static void set_integer(lua_State *L, const char *key, int64_t value) {
-  lua_pushinteger(L, value);
-  lua_setfield(L, -2, key);
-}
-
 static void push_region(lua_State *L, const Array *array) {
   const Strided *view = &array_place(array)->view;
   const Array *owner = array_place(array_owner(array));
@@ -43,8 +39,7 @@ static void push_region(lua_State *L, const Array *array) {
   lua_createtable(L, 0, 10);
   lua_pushlightuserdata(L, memory_of(array));
   lua_setfield(L, -2, "buffer");
-  lua_pushstring(L, dtype_name(view->dtype));
-  lua_setfield(L, -2, "dtype");
+  set_string(L, "dtype", dtype_name(view->dtype));
   int64_t offset = (int64_t)((uintptr_t)view->data - origin) / dtype_bytes(view->dtype), low = offset, high = offset;
   for (int axis = 0; axis < view->rank; axis++)
     *(view->strides[axis] < 0 ? &low : &high) += view->strides[axis] * (view->shape[axis] - 1);
@@ -53,8 +48,7 @@ static void push_region(lua_State *L, const Array *array) {
   set_integer(L, "low", low);
   set_integer(L, "high", high);
   set_integer(L, "size", strided_size(view));
-  lua_pushboolean(L, strided_is_row_major(view));
-  lua_setfield(L, -2, "is_row_major");
+  set_boolean(L, "is_row_major", strided_is_row_major(view));
   push_list(L, view->rank, view->shape);
   lua_setfield(L, -2, "shape");
   push_list(L, view->rank, view->strides);
@@ -183,7 +177,6 @@ void watch_open(lua_State *L) {
                                        {"list_arrays", core_list_arrays},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
-  lua_pushinteger(L, DEEPEST_TABLE);
-  lua_setfield(L, -2, "deepest_table");
+  set_integer(L, "deepest_table", DEEPEST_TABLE);
   add_backward(L);
 }
