@@ -3,7 +3,7 @@
 # make demo         run an example and show its result
 # make test         run the specs; make test-5.5 runs the front end's under Lua 5.5
 # make fuzz         compare random kernels between the GPU, the CPU and plain Lua
-# make sanitize     run them under ASan, UBSan and TSan; make fuzz-readers fuzzes the file readers
+# make sanitize     run the specs under ASan, UBSan and TSan; make fuzz-readers fuzzes the file readers
 # make test-vulkan  run some specs on lavapipe, a Vulkan driver for the CPU
 # make lint         check format, style and types; make format mends the first
 # make bench        measure speed beside the peers

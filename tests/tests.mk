@@ -3,9 +3,14 @@ SPECS ?= $(sort $(shell find tests -name '*_spec.lua'))
 CAPABILITIES ?= 9.0
 TEST_JOBS ?= $(shell nproc)
 
-test: all
+test: all build/toy/gpu.so
 	@GPUTILE_VERIFY=1 GPUTILE_CACHE='$(CURDIR)/build/cache' \
 	  $(LUA) tests/runner.lua $(TEST_JOBS) '$(CAPABILITIES)' $(SPECS)
+
+# The module with a second back end.
+build/toy/gpu.so: tests/runtime/toy.c $(filter-out build/obj/module/backends.o,$(OBJECTS))
+	@mkdir -p $(@D)
+	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-z,nodelete -o $@ $^ $(LIBS)
 
 # The front end under Lua 5.5, in a tree of its own. LUA_55 is that interpreter.
 LUA_55 ?= lua5.5

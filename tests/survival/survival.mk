@@ -12,12 +12,7 @@ build/survivor: tests/survival/survivor.c build/libgputile.a
 build/cache_user: tests/survival/cache.c $(addprefix build/obj/,runtime/cache.o base/arena.o base/error.o)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
 
-# The module with a second back end.
-build/toy/gpu.so: tests/runtime/toy.c $(filter-out build/obj/module/backends.o,$(OBJECTS))
-	@mkdir -p $(@D)
-	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared -Wl,-z,nodelete -o $@ $^ $(LIBS)
-
-test: build/survivor build/cache_user build/toy/gpu.so
+test: build/survivor build/cache_user
 
 # ---- The specs under sanitizers. Any report fails the run, even from a process whose output a spec ignores.
 
