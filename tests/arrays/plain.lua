@@ -33,6 +33,31 @@ function plain.list(count, f)
   return values
 end
 
+-- The sum of f(1) to f(count).
+function plain.total(count, f)
+  local sum = 0
+  for i = 1, count do
+    sum = sum + f(i)
+  end
+  return sum
+end
+
+-- Nested tables of f(i, j).
+function plain.matrix(rows, columns, f)
+  local a = {}
+  for i = 1, rows do
+    a[i] = {}
+    for j = 1, columns do
+      a[i][j] = f(i, j)
+    end
+  end
+  return a
+end
+
+function plain.transpose(a)
+  return plain.matrix(#a[1], #a, function(i, j) return a[j][i] end)
+end
+
 function plain.size_of(shape, first, last)
   local size = 1
   for axis = first or 1, last or #shape do

@@ -1,10 +1,6 @@
 -- The reference and the definitions for editors name all that the module has, and nothing else.
 local gpu = require "gpu"
-
-local function read(command)
-  local pipe <close> = assert(io.popen(command))
-  return pipe:read "a"
-end
+local shell = require "cli.shell"
 
 local function sorted_keys(t)
   local keys = {}
@@ -65,7 +61,7 @@ end)
 describe("the reference", function()
   it("names each function of the module", function()
     local named = {}
-    for code in read("cat docs/*.md"):gsub("```.-```", ""):gmatch "`([^`]+)`" do
+    for code in shell.output("cat docs/*.md"):gsub("```.-```", ""):gmatch "`([^`]+)`" do
       for word in code:gmatch "[%w_]+" do
         named[word] = true
       end

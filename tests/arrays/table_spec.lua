@@ -2,11 +2,7 @@
 local gpu = require "gpu"
 local OPERATIONS = require "gpu.operations.table"
 local plain = require "arrays.plain"
-
-local function read(command)
-  local pipe <close> = assert(io.popen(command))
-  return pipe:read "a"
-end
+local shell = require "cli.shell"
 
 local function set_of(text)
   local set = {}
@@ -188,8 +184,8 @@ describe("the table of operations", function()
   end)
 
   it("has each row in gpu.d.lua and in the manual", function()
-    local definitions, named = read "cat lua/gpu.d.lua", {}
-    local manual = read "cat $(ls docs/*.md | grep -v architecture.md)"
+    local definitions, named = shell.read "lua/gpu.d.lua", {}
+    local manual = shell.output "cat $(ls docs/*.md | grep -v architecture.md)"
     for code in manual:gsub("```.-```", ""):gmatch "`([^`]+)`" do
       for word in code:gmatch "[%w_]+" do
         named[word] = true
@@ -207,6 +203,6 @@ describe("the table of operations", function()
 
   it("is not parsed by require", function()
     local script = "require 'gpu' for name in pairs(package.loaded) do io.write(name:match '^gpu%..*' or '') end"
-    assert.equal("done", read(('build/gputile -e "%s io.write [[done]]"'):format(script)))
+    assert.equal("done", shell.output(('build/gputile -e "%s io.write [[done]]"'):format(script)))
   end)
 end)

@@ -1,8 +1,6 @@
 -- Running commands and handling scratch files, for the specs that test from outside.
 local busted = require "busted"
-local shell = {}
-
-function shell.quote(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
+local shell = { quote = require("support").quote }
 
 function shell.read(path)
   local file <close> = assert(io.open(path, "rb"))

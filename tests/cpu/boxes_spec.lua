@@ -1,5 +1,6 @@
 -- A tile moves as a few boxes, in ways that depend on its strides and on how it hangs over the edges.
 local gpu = require "gpu"
+local grid = require("arrays.plain").matrix
 
 local folds = {
   [-1] = function(i) return i end,
@@ -10,17 +11,6 @@ local folds = {
     return phase < n and phase + 1 or 2 * n - phase
   end,
 }
-
-local function grid(rows, columns, f)
-  local values = {}
-  for i = 1, rows do
-    values[i] = {}
-    for j = 1, columns do
-      values[i][j] = f(i, j)
-    end
-  end
-  return values
-end
 
 local views = {
   function(a) return a end,

@@ -1,16 +1,6 @@
 -- Random runs of elementwise operations, which the CPU takes a piece of the tile at a time, against plain Lua.
 local gpu = require "gpu"
-
-local function grid(rows, columns, f)
-  local values = {}
-  for i = 1, rows do
-    values[i] = {}
-    for j = 1, columns do
-      values[i][j] = f(i, j)
-    end
-  end
-  return values
-end
+local grid = require("arrays.plain").matrix
 
 local function arithmetic(x, y) return (x * y - x) * 2 + (300 - (x - y)) * y + (x + y) * (y + 1) - (x + 2 + y) end
 

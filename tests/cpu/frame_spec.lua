@@ -1,20 +1,12 @@
 -- Tiles share and hand on their buffers. Random programs of loops, branches, swaps and broadcasts run both as kernels
 -- and on matrices of plain Lua, which share nothing.
 local gpu = require "gpu"
+local plain = require "arrays.plain"
 
 local Matrix = {}
 Matrix.__index = Matrix
 
-local function matrix(side, f)
-  local m = setmetatable({}, Matrix)
-  for i = 1, side do
-    m[i] = {}
-    for j = 1, side do
-      m[i][j] = f(i, j)
-    end
-  end
-  return m
-end
+local function matrix(side, f) return setmetatable(plain.matrix(side, side, f), Matrix) end
 
 local function elementwise(f)
   return function(a, b)

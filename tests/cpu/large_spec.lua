@@ -1,5 +1,6 @@
 -- The paths that large arrays take on the CPU, against plain Lua.
 local gpu = require "gpu"
+local by_lines = require("arrays.plain").along
 
 local function flat(x) return x:clone():reshape(x.size):totable() end
 
@@ -22,27 +23,6 @@ local function assert_elements(want, x, what)
   for i, value in ipairs(want) do
     if got[i] ~= value then assert.are.equal(value, got[i], ("%s, element %d"):format(what, i)) end
   end
-end
-
--- Replaces each line along the axis by what f makes of it.
-local function by_lines(x, axis, f)
-  local shape, values, result, inner = x.shape, flat(x), {}, 1
-  for later = axis + 1, #shape do
-    inner = inner * shape[later]
-  end
-  for outer = 0, x.size // (shape[axis] * inner) - 1 do
-    for across = 1, inner do
-      local line = {}
-      for i = 1, shape[axis] do
-        line[i] = values[(outer * shape[axis] + i - 1) * inner + across]
-      end
-      line = f(line)
-      for i, value in ipairs(line) do
-        result[(outer * #line + i - 1) * inner + across] = value
-      end
-    end
-  end
-  return result
 end
 
 local function plain_take(x, axis, chosen)

@@ -1,6 +1,7 @@
 local gpu = require "gpu"
 local list = require("arrays.plain").list
 local shell = require "cli.shell"
+local sum = require("arrays.plain").total
 local support = require "support"
 
 package.path = "examples/?.lua;" .. package.path
@@ -67,14 +68,6 @@ local function write_folder(folder)
   shell.write(folder .. "/vocab.json", vocabulary_json())
   shell.write(folder .. "/merges.txt", "\u{feff}#version: 0.2\n" .. table.concat(MERGES, "\n") .. "\n")
   return weights
-end
-
-local function sum(count, f)
-  local total = 0
-  for i = 1, count do
-    total = total + f(i)
-  end
-  return total
 end
 
 local function argmax(values)

@@ -2,28 +2,10 @@
 local gpu = require "gpu"
 local plain = require "arrays.plain"
 local support = require "support"
+local tabulate = require("tile.harness").grid
+local total = plain.total
 
 local small, reals = plain.small, plain.reals
-
--- Nested tables of this shape, from a function of the indices.
-local function tabulate(shape, element, ...)
-  local axis = select("#", ...) + 1
-  if axis > #shape then return element(...) end
-  local list, indices = {}, { ... }
-  for i = 1, shape[axis] do
-    indices[axis] = i
-    list[i] = tabulate(shape, element, table.unpack(indices))
-  end
-  return list
-end
-
-local function total(count, term)
-  local sum = 0
-  for k = 1, count do
-    sum = sum + term(k)
-  end
-  return sum
-end
 
 -- Runs f once, and gives its results if that took so many launches.
 local function in_launches(count, f, ...)

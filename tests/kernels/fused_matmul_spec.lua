@@ -3,6 +3,7 @@ local gpu = require "gpu"
 local fused = require "gpu.kernels.matmul.fused"
 local plans = require "gpu.kernels.matmul.plans"
 local support = require "support"
+local tabulate = require("arrays.plain").matrix
 
 local seed = 1
 
@@ -17,17 +18,6 @@ local function matrix(m, n, dtype, transposed)
     end
   end
   return transposed and gpu.array(list, dtype):transpose() or gpu.array(list, dtype)
-end
-
-local function tabulate(m, n, f)
-  local result = {}
-  for i = 1, m do
-    result[i] = {}
-    for j = 1, n do
-      result[i][j] = f(i, j)
-    end
-  end
-  return result
 end
 
 local function product(a, array)

@@ -1,6 +1,7 @@
 local gpu = require "gpu"
 local plain = require "arrays.plain"
 local support = require "support"
+local each = require("tile.harness").map
 
 local NAN, along, flat, same, fails = plain.NAN, plain.along, plain.flat, plain.same, plain.fails
 
@@ -10,14 +11,6 @@ local function total(line, f)
     sum = sum + f(value, i)
   end
   return sum
-end
-
-local function each(line, f)
-  local result = {}
-  for i, value in ipairs(line) do
-    result[i] = f(value, i)
-  end
-  return result
 end
 
 local function check_softmax(x, tolerance)

@@ -1,9 +1,10 @@
 -- Linear algebra on nested Lua tables, which the specs of gpu.linalg compare with.
+local arrays = require "arrays.plain"
 local assert = require "luassert"
 local busted = require "busted"
 local gpu = require "gpu"
 
-local plain = {}
+local plain = { matrix = arrays.matrix, transpose = arrays.transpose }
 
 -- Asserts that numbers, nested tables or arrays agree. NaN agrees with NaN.
 function plain.near(expected, actual, tolerance)
@@ -20,27 +21,12 @@ function plain.near(expected, actual, tolerance)
   end
 end
 
-function plain.matrix(rows, columns, f)
-  local a = {}
-  for i = 1, rows do
-    a[i] = {}
-    for j = 1, columns do
-      a[i][j] = f(i, j)
-    end
-  end
-  return a
-end
-
 function plain.diagonal(values, rows, columns)
   return plain.matrix(rows, columns, function(i, j) return i == j and values[i] or 0 end)
 end
 
 function plain.identity(n)
   return plain.matrix(n, n, function(i, j) return i == j and 1 or 0 end)
-end
-
-function plain.transpose(a)
-  return plain.matrix(#a[1], #a, function(i, j) return a[j][i] end)
 end
 
 function plain.product(a, b, ...)

@@ -2,6 +2,7 @@
 local gpu = require "gpu"
 local support = require "support"
 local grid = require("tile.harness").grid
+local transposed = require("arrays.plain").transpose
 
 local TM, TN, TK = 64, 32, 32
 local CLUSTERS = { { 2, 1 }, { 1, 2 }, { 2, 2 }, { 4, 1 }, { 1, 4 } }
@@ -20,10 +21,6 @@ local function product(a, b, depth)
     end
     return sum
   end)
-end
-
-local function transposed(rows)
-  return grid({ #rows[1], #rows }, function(i, j) return rows[j][i] end)
 end
 
 local function sum_tiles(a, b, trips)

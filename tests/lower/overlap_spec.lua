@@ -2,6 +2,7 @@
 local gpu = require "gpu"
 local support = require "support"
 local grid = require("tile.harness").grid
+local transposed = require("arrays.plain").transpose
 
 local function numbers(rows, columns, salt, span)
   return grid({ rows, columns }, function(i, j) return (i * 5 + j * salt + i * j // 3) % span - span // 2 end)
@@ -16,10 +17,6 @@ local function product(a, b, weight)
     end
     return sum
   end)
-end
-
-local function transposed(a)
-  return grid({ #a[1], #a }, function(i, j) return a[j][i] end)
 end
 
 local function on_cpu(dtype, ...) return gpu.empty({ ... }, { dtype = dtype, device = "cpu" }) end

@@ -1,6 +1,7 @@
 local gpu = require "gpu"
 local refuses = require "module.mistakes"
 local support = require "support"
+local flat = require("arrays.plain").flat
 
 local function counting(shape, dtype)
   local size = 1
@@ -8,15 +9,6 @@ local function counting(shape, dtype)
     size = size * extent
   end
   return gpu.arange(size, dtype or "i32"):reshape(shape)
-end
-
-local function flat(nested, list)
-  list = list or {}
-  if type(nested) ~= "table" then list[#list + 1] = nested end
-  for _, item in ipairs(type(nested) == "table" and nested or {}) do
-    flat(item, list)
-  end
-  return list
 end
 
 local function assert_elements(expected, array)

@@ -1,10 +1,6 @@
 -- The stand-in itself, on hand-written kernels: it computes what the PTX ISA says, and it catches mistakes.
 local support = require "support"
-
-local function read(path)
-  local file <close> = assert(io.open(path, "rb"))
-  return file:read "a"
-end
+local read = require("cli.shell").read
 
 local function temporary(content)
   local path = os.tmpname()

@@ -1,16 +1,9 @@
 local gpu = require "gpu"
 local harness = require "tile.harness"
 local support = require "support"
+local total = require("arrays.plain").total
 local grid, map = harness.grid, harness.map
 local NAN, INF = 0 / 0, math.huge
-
-local function total(count, f)
-  local sum = 0
-  for i = 1, count do
-    sum = sum + f(i)
-  end
-  return sum
-end
 
 local function trips(first, last, step)
   local count = 0
