@@ -10,6 +10,12 @@ static int core_is_array(lua_State *L) {
   return 1;
 }
 
+// core.pass_interrupt(problem): raises it again if it is an interrupt.
+static int core_pass_interrupt(lua_State *L) {
+  lua_settop(L, 1);
+  return is_interrupt_error(L, 1) ? lua_error(L) : 0;
+}
+
 // core.apply(name, x, ...): that operation of the IR on doubles, so that the host and kernels agree on its meaning.
 static int core_apply(lua_State *L) {
   const char *name = luaL_checkstring(L, 1);
@@ -24,9 +30,13 @@ static int core_apply(lua_State *L) {
 }
 
 int open_core(lua_State *L) {
-  static const luaL_Reg functions[] = {{"is_array", core_is_array},         {"apply", core_apply},
-                                       {"capturing", core_capturing},       {"uncaptured", core_uncaptured},
-                                       {"with_recipes", core_with_recipes}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"is_array", core_is_array},
+                                       {"apply", core_apply},
+                                       {"capturing", core_capturing},
+                                       {"uncaptured", core_uncaptured},
+                                       {"with_recipes", core_with_recipes},
+                                       {"pass_interrupt", core_pass_interrupt},
+                                       {NULL, NULL}};
   luaL_newlib(L, functions);
   lua_pushcfunction(L, core_compiled_together);
   lua_setfield(L, -2, "compiled_together");

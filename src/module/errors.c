@@ -59,6 +59,15 @@ int relocate_error(lua_State *L) {
   return 1;
 }
 
+bool is_interrupt_error(lua_State *L, int index) {
+  static const char WORD[] = "interrupted";
+  if (lua_type(L, index) != LUA_TSTRING) return false;
+  size_t length, word = strlen(WORD);
+  const char *message = lua_tolstring(L, index, &length);
+  length -= length && message[length - 1] == '!'; // as an interpreter has it
+  return length >= word && !memcmp(message + length - word, WORD, word);
+}
+
 const char *show_value(lua_State *L, int index) {
   index = lua_absindex(L, index);
   luaL_checkstack(L, 4, NULL);

@@ -39,6 +39,9 @@ _Noreturn void fail(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
 _Noreturn void fail_with(lua_State *L, const Error *error);
 // A message handler that moves an error from the library's Lua to the user's line.
 int relocate_error(lua_State *L);
+// Whether that error comes from gputile_interrupt or from Ctrl-C. Whatever catches errors to try another way passes it
+// on.
+bool is_interrupt_error(lua_State *L, int index);
 // For messages. These push the string that they return.
 const char *show_value(lua_State *L, int index);
 const char *show_list(lua_State *L, int count, const int64_t *items);

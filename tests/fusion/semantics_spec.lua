@@ -374,6 +374,11 @@ support.each_device("a fused function", function(device)
     end
   end)
 
+  it("takes no error for an interrupt because of the script's name", function()
+    local greatest = assert(load("local x = ... local most = x:max(nil, {}) return most", "=interrupted.lua"))
+    assert.equal(6, gpu.fuse(greatest)(counting(6)))
+  end)
+
   it("runs a very long record in parts", function()
     local got = gpu.fuse(function(x)
       local early = x * 3

@@ -55,7 +55,7 @@ local function try_for_real(call, key, place, recall)
     state:restore()
     rewind()
   end
-  if not ran then require("gpu.tuning.search").pass_interrupt(trace) end
+  if not ran then core.pass_interrupt(trace) end
   if not stands then return nil, best end
   if not best then cases.store(key, 0, {}) end
   if ran then return results, best end

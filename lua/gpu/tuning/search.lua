@@ -11,11 +11,6 @@ local REFUSAL = "gpu.autotune cannot take back a trial of a function that %s: do
 local DISAGREEMENT = "gpu.autotune: configs %d (%s) and %d (%s) disagree: %s. If both are right, list what counts \z
   in the option compare=, or make it false"
 
----@param problem any
-function search.pass_interrupt(problem)
-  if type(problem) == "string" and problem:find "interrupted!?$" then error(problem, 0) end
-end
-
 -- Gives the result of `body`, whose work is undone. It puts the Lua state back after each run: with `settle`, which
 -- takes the run's error and a list for state:restore, or between runs that are alike with `again`, which is quicker.
 ---@param call gpu.TunedCall
@@ -29,7 +24,7 @@ function search.rehearse(call, body)
   end
   local function settle(problem, found)
     restore(found)
-    search.pass_interrupt(problem)
+    core.pass_interrupt(problem)
     local obstacle = state:obstacle()
     if obstacle then core.fail(REFUSAL:format(obstacle)) end
   end
@@ -67,7 +62,7 @@ local function time(call, work, again)
       return core.trial(work, from_second, call.device)
     end)
   end)
-  if not ran then search.pass_interrupt(later) end
+  if not ran then core.pass_interrupt(later) end
   return ran and later or seconds, false
 end
 

@@ -152,7 +152,7 @@ static bool learn(lua_State *L, Module *module, const Operation *operation, int 
   module->dry_run = false;
   if (collects) lua_gc(L, LUA_GCRESTART);
   // Whatever interrupts a script does so by a hook, which it takes away as it raises its error.
-  if (status != LUA_OK && (lua_type(L, -1) != LUA_TSTRING || strstr(lua_tostring(L, -1), "interrupted"))) lua_error(L);
+  if (status != LUA_OK && (lua_type(L, -1) != LUA_TSTRING || is_interrupt_error(L, -1))) lua_error(L);
   bool learnt = status == LUA_OK && read_lesson(L, count + 1, given, lesson);
   lua_settop(L, count);
   return learnt;
