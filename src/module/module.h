@@ -39,8 +39,7 @@ _Noreturn void fail(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
 _Noreturn void fail_with(lua_State *L, const Error *error);
 // A message handler that moves an error from the library's Lua to the user's line.
 int relocate_error(lua_State *L);
-// Whether that error comes from gputile_interrupt or from Ctrl-C. Whatever catches errors to try another way passes it
-// on.
+// Whether that error comes from gputile_interrupt or Ctrl-C. Code that catches errors to try another way passes it on.
 bool is_interrupt_error(lua_State *L, int index);
 // For messages. These push the string that they return.
 const char *show_value(lua_State *L, int index);
