@@ -101,6 +101,7 @@ support.each_device("the library's kernels", function()
 
   it("select quantiles of short, long and very long lines", function()
     check_quantile(plain.reals { 19, 150 }, 0.5, 1)
+    check_quantile(plain.reals { 70, 45 }, 0.3, 2)
     check_quantile(plain.reals { 3, 1500 }, 0.3, 2)
     check_quantile(plain.reals { 17001 }, 0.5, 1)
   end)
@@ -126,18 +127,39 @@ support.each_device("the library's kernels", function()
 end)
 
 plain.on_cpu("the library's kernels", function()
+  it("select from short lines as a GPU does, for any dtype and strides", function()
+    local function check(x, k)
+      local sorted, length = x:sort(2), x.shape[2]
+      local kth, above, last = require("gpu.arrays.selecting").kth(x, k)
+      same(sorted:slice(2, k, k), kth)
+      same(sorted:slice(2, -1), last)
+      if k < length then same(sorted:slice(2, k + 1, k + 1), above) end
+    end
+    for _, dtype in ipairs { "i8", "u32", "i64", "bf16", "f64" } do
+      for _, x in ipairs(plain.views({ 3, 7, 2 }, dtype)) do
+        check(x, 3)
+      end
+    end
+    for _, shape in ipairs { { 130, 1, 1 }, { 2, 32, 131 }, { 70, 33, 1 }, { 5, 1000, 1 } } do
+      local x = plain.reals(shape)
+      x[1][1][1], x[2][1][1] = plain.NAN, math.huge
+      check(x, shape[2] // 2 + 1)
+    end
+  end)
+
   it("select quantiles of any dtype and strides", function()
     for _, dtype in ipairs(plain.DTYPES) do
       for _, x in ipairs(plain.views({ 17, 40 }, dtype)) do
         check_quantile(x, 0.37, 2)
         check_quantile(x, 0.5, 1)
       end
+      check_quantile(plain.small({ 2, 1100, 2 }, dtype), 0.37, 2)
       check_quantile(plain.small({ 17000, 2 }, dtype), 0.11, 1)
     end
   end)
 
   it("select among infinities, NaN and the limits of integers", function()
-    for _, length in ipairs { 5, 50, 20000 } do
+    for _, length in ipairs { 5, 1100, 20000 } do
       local x = plain.reals({ 3, length }, "f64")
       x[1][2], x[2][1], x[2][3], x[2][4] = plain.NAN, math.huge, math.huge, -math.huge
       local limits = plain.array({ length }, "i64", function(i) return i > 2 and math.maxinteger or math.mininteger end)

@@ -5,7 +5,6 @@
 local core = require "gpu.core"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
-local lines = require "gpu.arrays.lines"
 local order = require "gpu.tile.order"
 
 local selecting = {}
@@ -112,43 +111,62 @@ local read_record = gpu.kernel(function(out, records, k)
   own_line(out)[1] = order.value(key, out.dtype)
 end, { name = "select_kth" })
 
--- A tile holds whole lines, and the key is found a bit at a time: it is the greatest with fewer than k below it.
-local bisect = gpu.kernel(function(out, x, shape, k)
-  local index = { gpu.bid(1), 1, gpu.bid(2) }
-  local keys = order.or_last(x:inside(index, shape), order.key(x:load(index, shape, { pad = 0 }), false))
-  local found = gpu.zeros({ shape[1], 1, shape[3] }, keys.dtype)
+-- A tile holds a whole line, and the key is found a bit at a time: it is the greatest with fewer than k below it.
+local bisect = gpu.kernel(function(out, x, side, k)
+  local line = own_line(x)
+  local keys = order.or_last(line:inside(1, side), order.key(line:load(1, side, { pad = 0 }), false))
+  local found = gpu.zeros(1, keys.dtype)
   for bit = order.key_bits(x.dtype) - 1, 0, -1 do
     local tried = found | gpu.astype(1 << bit, keys.dtype)
-    found = gpu.where(keys:lt(tried):astype("i32"):reduce(2, add, 0):lt(gpu.astype(k, "i32")), tried, found)
+    found = gpu.where(keys:lt(tried):astype("i32"):reduce(1, add, 0):lt(gpu.astype(k, "i32")), tried, found)
   end
-  out:store(index, order.value(found, x.dtype))
+  own_line(out):store(1, order.value(found, x.dtype))
 end, { name = "select_bisect" })
 
--- What sorting would put at place k of each line.
+-- Sorts the keys of `count` short lines, each of which `sharers` threads hold. A gather gives its last axes to
+-- neighbouring threads whatever the strides, so most exchanges stay within a thread.
+local sort_lines = gpu.kernel(function(out, x, count, side, sharers, k)
+  local length, position = x.shape[3], gpu.arange(side, "i32")
+  local line, place = (gpu.bid(1) - 1) * count + gpu.arange(count):unsqueeze(2), position:reshape { -1, 1, sharers }
+  local keys = order.key(x[gpu.bid(2)]:gather({ line, place }, { pad = "clamp" }), false)
+  keys = order.or_last(place:le(length), keys):permute({ 2, 3, 1 }):reshape { count, side, 1 }
+  keys = order.network(keys, { threads = sharers, vector = 1 }):reshape { count, side }
+  for which, wanted in ipairs { k, k + 1, length } do
+    local key = gpu.where(position:eq(gpu.astype(wanted, "i32")), keys, 0):max(2, { keep = false })
+    out[which][gpu.bid(2)]:store(gpu.bid(1), order.value(key, x.dtype))
+  end
+end, { name = "select_sort" })
+
+-- What sorting would put at place k of each line. Short lines also give what it would put next, and last.
 ---@param x gpu.Array of the shape {outer, length, inner}
 ---@param k integer
----@return gpu.Array of the shape {outer, 1, inner}
+---@return gpu.Array kth of the shape {outer, 1, inner}
+---@return gpu.Array? next
+---@return gpu.Array? last
 function selecting.kth(x, k)
   local outer, length, inner = table.unpack(x.shape)
-  local out = gpu.empty({ outer, 1, inner }, { dtype = x.dtype, device = x.device })
-  if out.size == 0 then return out end
-  local in_warp = LANES * HELD // (core.element_bytes[x.dtype] == 8 and 2 or 1)
-  -- Lines that lie side by side are held so only if threads need not share them.
-  local is_across = inner > 1 and length <= HELD
-  local turned = x:permute { 1, 3, 2 }
-  local packed <close> = not is_across and turned.strides[3] ~= 1 and turned:clone() or nil
-  if length > MOST_WARPS * in_warp then
-    local records <close> = count_passes(packed or turned, false, k)
-    read_record:launch({ 1, outer, inner }, out:permute { 1, 3, 2 }, records, k)
-    return out
-  end
-  if packed then x = packed:reshape { outer * inner, length, 1 } end
+  local out = gpu.empty({ 3, outer, 1, inner }, { dtype = x.dtype, device = x.device })
+  if out.size == 0 then return out[1] end
+  local held = HELD // (core.element_bytes[x.dtype] == 8 and 2 or 1)
   local side = math.max(groups.covering(length, length), 4)
-  local shape, target = { 1, side, 1 }, out:reshape { #x, 1, x.shape[3] }
-  shape[is_across and 3 or 1] = is_across and 4 * LANES or math.max(in_warp // side, 1)
-  local grid = lines.grid(x, shape)
-  bisect:launch({ grid[1], grid[3], warps = is_across and 4 or math.max(side // in_warp, 1) }, target, x, shape, k)
-  return out
+  local sharers = math.max(side // held, 1)
+  x = x:permute { 1, 3, 2 }
+  if sharers <= LANES then
+    local target, count = out:squeeze(3), 4 * LANES // sharers
+    if inner < math.min(outer, LANES) then -- too few lines lie side by side to fill a block
+      x, target = x:permute { 2, 1, 3 }, target:transpose()
+    end
+    sort_lines:launch({ gpu.cdiv(x.shape[2], count), #x, warps = 4 }, target, x, count, side, sharers, k)
+    return out[1], out[2], out[3]
+  end
+  local packed <close> = x.strides[3] ~= 1 and x:clone() or nil
+  if sharers <= MOST_WARPS * LANES then
+    bisect:launch({ 1, outer, inner, warps = sharers // LANES }, out[1]:transpose(), packed or x, side, k)
+  else
+    local records <close> = count_passes(packed or x, false, k)
+    read_record:launch({ 1, outer, inner }, out[1]:transpose(), records, k)
+  end
+  return out[1]
 end
 
 return selecting

@@ -11,7 +11,7 @@ local statistics = {}
 
 local KEEP = { keep = true }
 local LONGEST_HELD, RUN = 4096, 16 -- in elements: what a tile holds for a second reading, and a stretch of memory
-local MOST_SELECTED, SHORT = 3, 16 -- more quantiles than these, or those of short lines, are sooner found by a sort
+local MOST_SELECTED, SHORT = 3, 1024 -- a sort is faster for more quantiles than these, and for the CPU's short lines
 
 -- The elements as floats that lose no digits, and the result's dtype: that of `mean`, or f64 for a Lua number.
 ---@param x gpu.Array
@@ -128,13 +128,14 @@ end
 local function by_selecting(lines)
   if lines.dtype == "bool" then lines = lines:astype "u8" end
   return function(k, wants_next)
-    local kth <close> = require("gpu.arrays.selecting").kth(lines, k)
-    local last = operands.is_float(lines.dtype) and lines:max(2) or kth:clone()
-    if not wants_next then return kth:clone(), nil, last end
+    local kth, above, last = require("gpu.arrays.selecting").kth(lines, k)
+    if last then return kth, above, last end
+    last = operands.is_float(lines.dtype) and lines:max(2) or kth
+    if not wants_next then return kth, nil, last end
     local is_later = lines:gt(kth)
     local greatest = common.constant(lines, operands.is_float(lines.dtype) and math.huge or gpu.iinfo(lines).max)
     local is_tied = is_later:sum(2):lt(lines.shape[2] - k)
-    return kth:clone(), gpu.where(is_tied, kth, gpu.where(is_later, lines, greatest):min(2)), last
+    return kth, gpu.where(is_tied, kth, gpu.where(is_later, lines, greatest):min(2)), last
   end
 end
 
@@ -177,7 +178,8 @@ local function quantile(name, x, q, axis, options)
   local lines, kept, results, fractions = lines_of(x, axes), x.shape, {}, is_list and q or { q or false }
   local length = lines.shape[2]
   -- Only a sort knows when a tile's padding matters.
-  local sorts = #fractions > MOST_SELECTED or length <= SHORT or marks.of(x) or common.is_tracked(x)
+  local sorts = #fractions > MOST_SELECTED or marks.of(x) or common.is_tracked(x)
+  sorts = sorts or x.device == "cpu" and length <= SHORT
   local ranked = (sorts and by_sorting or by_selecting)(lines)
   for k, reduced in ipairs(axes) do
     kept[reduced], axes[k] = 1, is_list and reduced + 1 or reduced
