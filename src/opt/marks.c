@@ -25,7 +25,8 @@ static const Marks *marks_from_tile(Builder *b, Node *tile) {
   return kept(b, tile->type.shape.rank ? (Marks){.tile = tile, .any_in_tile = ir_bool(b, true)} : (Marks){.all = tile});
 }
 
-const Marks *marks_join(Builder *b, const Marks *x, const Marks *y) {
+// Either may be NULL.
+static const Marks *marks_join(Builder *b, const Marks *x, const Marks *y) {
   if (!x || !y || x == y) return x ? x : y;
   Marks marks = {.all = either(b, x->all, y->all),
                  .tile = either(b, x->tile, y->tile),

@@ -34,8 +34,6 @@ static inline const Marks *marks_of(const MarkTable *table, const Node *node) {
 
 // Of the nodes that have origins. With `thorough`, marks that blame go through loop variables too.
 MarkTable find_marks(Kernel *kernel, const Origins *origins, MarkUse use, bool thorough);
-// Either may be NULL.
-const Marks *marks_join(Builder *b, const Marks *x, const Marks *y);
 // Those of all a node's operands from `first` up to `end`.
 const Marks *marks_of_operands(Builder *b, const MarkTable *table, const Node *node, int first, int end);
 // A bool for each element.

@@ -29,7 +29,7 @@ typedef struct BackendOps {
   bool (*parse_target)(const char *arch, Target *target);
   void (*emit)(Text *source, const Lowering *lowering);
   // What binaries are cached under, besides their source: a text for each compiler that `build` might use, the
-  // preferred first, and NULL past the last. It loads none of them, and fails if there is none.
+  // preferred first, and NULL past the last. It should load none of them, and fails if there is none.
   const char *(*identify_compiler)(Backend *backend, Arena *arena, int index);
   // Makes `build` ready for that architecture, until the next call. Returns the index of the compiler that it will use.
   int (*load_compiler)(Backend *backend, Arena *arena, const char *arch);
