@@ -1,16 +1,32 @@
 // A device's start and end, its failures, and the records of its kernels.
 #include "vulkan/device.h"
 
+#include <math.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "emit/glsl/emit.h"
 
-// ---- Failures
+// ---- Forks
 
-// A driver's threads and files do not survive a fork.
+// A driver's threads do not survive one.
 bool vulkan_is_forked(const Backend *backend) { return backend->searcher != getpid(); }
+
+static atomic_int running_devices, their_process; // in all Lua states
+
+// A child shares its parent's connection to the driver. There the exit handlers of NVIDIA's hang, or end the parent's
+// device, whose work is then left undone with no error. This one is registered after them, so it runs before.
+static void exit_if_forked(int status, void *unused) {
+  (void)unused;
+  if (!running_devices || their_process == getpid()) return;
+  fflush(NULL);
+  _exit(status);
+}
+
+// ---- Failures
 
 bool vulkan_check(VulkanDevice *gpu, VkResult result, const char *doing, Error *error) {
   Device *device = &gpu->device;
@@ -33,6 +49,8 @@ static VkResult start(VulkanDevice *gpu) {
   gpu->matrix_layout = GLSL_LIKELIEST_LAYOUT;
   VkResult result = vulkan_create_device(gpu);
   if (result) return result;
+  if (!running_devices++) their_process = getpid();
+  if (on_exit(exit_if_forked, NULL)) return VK_ERROR_OUT_OF_HOST_MEMORY;
   VkPushConstantRange constants = {VK_SHADER_STAGE_COMPUTE_BIT, 0,
                                    8 * (uint32_t)glsl_constant_words(&gpu->device.target)};
   VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .pushConstantRangeCount = 1,
@@ -56,6 +74,7 @@ static void stop(VulkanDevice *gpu) {
   if (gpu->staging) slab_free(gpu, gpu->staging);
   for (Slab *slab; (slab = gpu->slabs);) gpu->slabs = slab->next, slab_free(gpu, slab);
   vk->DestroyDevice(gpu->handle, NULL);
+  running_devices--;
   gpu->handle = NULL, gpu->layout = NULL, gpu->staging = NULL;
   gpu->queue = (Queue){0}, gpu->reserved = 0;
 }
@@ -84,8 +103,8 @@ static bool allocate(Buffer *buffer, Error *error) {
   const double mebibyte = 1 << 20;
   uint64_t largest = gpu->largest_allocation >> 20 << 20, address;
   if (buffer->bytes > largest)
-    return error_set(error, "an array on %s can take at most %.0f MiB, and this one needs %.1f: split it",
-                     gpu->device.id, (double)largest / mebibyte, (double)buffer->bytes / mebibyte);
+    return error_set(error, "an array on %s can take at most %.0f MiB, and this one needs %.0f: split it",
+                     gpu->device.id, (double)largest / mebibyte, ceil((double)buffer->bytes / mebibyte));
   if (!vulkan_enter(gpu, error) || !vulkan_check(gpu, memory_take(gpu, buffer->bytes, &address), "allocating", error))
     return false;
   buffer->data = (char *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)

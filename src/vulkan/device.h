@@ -66,8 +66,8 @@ typedef struct VulkanDevice {
   VkPipelineLayout layout;
   uint32_t matrix_layout; // the latest that was found right
   Queue queue;
-  Commands commands; // the next batch, or a graph's
-  bool capturing;    // it is a graph's
+  Commands commands;             // the next batch, or a graph's
+  struct VulkanGraph *capturing; // that graph, or NULL
 
   Slab *slabs;
   size_t reserved;
@@ -144,6 +144,8 @@ bool vulkan_launch(Device *device, const Launch *launch, Error *error);
 
 // ---- graph.c
 
+// Puts bytes in the device's memory at once, for as long as the graph that is being made lasts.
+VkResult graph_keep(VulkanDevice *gpu, const void *from, size_t bytes, uint64_t *address);
 void *vulkan_create_graph(Device *device, const Work *run, int count, Error *error);
 bool vulkan_launch_graph(void *made, Error *error);
 void vulkan_destroy_graph(void *made);

@@ -4,11 +4,41 @@
 #include "runtime/work.h"
 #include "vulkan/device.h"
 
+typedef struct Kept {
+  struct Kept *next;
+  uint64_t address, bytes;
+} Kept;
+
 typedef struct VulkanGraph {
   VulkanDevice *gpu;
   VkCommandBuffer buffer;
   bool writes[RECORD_KINDS];
+  Commands aside; // while it is made: its own or the batch's, whichever the device is not filling
+  Kept *kept;
 } VulkanGraph;
+
+static void switch_commands(VulkanGraph *graph) {
+  VulkanDevice *gpu = graph->gpu;
+  Commands filled = gpu->commands;
+  gpu->commands = graph->aside, graph->aside = filled;
+  gpu->capturing = gpu->capturing ? NULL : graph;
+}
+
+VkResult graph_keep(VulkanDevice *gpu, const void *from, size_t bytes, uint64_t *address) {
+  VulkanGraph *graph = gpu->capturing;
+  Kept *kept = malloc(sizeof *kept);
+  if (!kept) return VK_ERROR_OUT_OF_HOST_MEMORY;
+  switch_commands(graph);
+  VkResult result = memory_take(gpu, bytes, address);
+  if (result) {
+    free(kept);
+  } else {
+    *kept = (Kept){graph->kept, *address, bytes}, graph->kept = kept;
+    result = transfer_up(gpu, *address, from, bytes);
+  }
+  switch_commands(graph);
+  return result;
+}
 
 static bool record(VulkanGraph *graph, const Work *run, int count, Error *error) {
   VulkanDevice *gpu = graph->gpu;
@@ -16,10 +46,10 @@ static bool record(VulkanGraph *graph, const Work *run, int count, Error *error)
   VkCommandBufferBeginInfo often = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, NULL,
                                     VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT, &nothing};
   bool issued = vulkan_check(gpu, gpu->vk.BeginCommandBuffer(graph->buffer, &often), "making a graph", error);
-  Commands batch = gpu->commands;
-  gpu->commands = (Commands){graph->buffer, 0, graph->writes}, gpu->capturing = true;
+  graph->aside = (Commands){graph->buffer, 0, graph->writes};
+  switch_commands(graph);
   for (int i = 0; issued && i < count; i++) issued = work_issue(&run[i], error);
-  gpu->commands = batch, gpu->capturing = false;
+  switch_commands(graph);
   return issued && vulkan_check(gpu, gpu->vk.EndCommandBuffer(graph->buffer), "making a graph", error);
 }
 
@@ -57,5 +87,10 @@ void vulkan_destroy_graph(void *made) {
   if (gpu->device.ops->drain(&gpu->device, true, &gpu->device.runtime->unheard) &&
       !vulkan_is_forked(gpu->device.backend))
     gpu->vk.FreeCommandBuffers(gpu->handle, gpu->queue.pool, 1, &graph->buffer);
+  for (Kept *kept; (kept = graph->kept);) {
+    graph->kept = kept->next;
+    memory_give(gpu, kept->address, kept->bytes);
+    free(kept);
+  }
   free(graph);
 }

@@ -31,8 +31,9 @@ static VkResult make_pipeline(VulkanDevice *gpu, const Compilation *compilation,
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo lanes = {
       VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
       .requiredSubgroupSize = (uint32_t)target_lanes(&gpu->device.target)};
-  VkComputePipelineCreateInfo wanted = {VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
-                                        .flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
+  // It slows every launch, and only `dispatch` in rows needs it.
+  VkPipelineCreateFlags flags = gpu->most_blocks < INT32_MAX ? VK_PIPELINE_CREATE_DISPATCH_BASE_BIT : 0;
+  VkComputePipelineCreateInfo wanted = {VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, .flags = flags,
                                         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, &lanes,
                                                   VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
                                                   VK_SHADER_STAGE_COMPUTE_BIT, module, "main", &constants},
@@ -116,12 +117,20 @@ static uint64_t value_of(VulkanDevice *gpu, const Launch *launch, Parameter para
   }
 }
 
-// The command holds a copy of them, so this serves in a graph too.
-static VkResult write_scratch(VulkanDevice *gpu, const uint64_t *words, int count) {
+static VkResult write_scratch(VulkanDevice *gpu, const uint64_t *words, size_t bytes) {
   Spot spot = memory_spot(gpu, gpu->scratch);
   VkResult result = queue_next(gpu, VK_PIPELINE_STAGE_TRANSFER_BIT);
-  if (!result)
-    gpu->vk.CmdUpdateBuffer(gpu->commands.buffer, spot.buffer, spot.offset, (size_t)count * sizeof *words, words);
+  if (!result) gpu->vk.CmdUpdateBuffer(gpu->commands.buffer, spot.buffer, spot.offset, bytes, words);
+  return result;
+}
+
+// Replaces the first of the words by the address of them all. The copy takes the device as long as several launches, so
+// a graph makes it only once.
+static VkResult spill(VulkanDevice *gpu, uint64_t *words, int count) {
+  size_t bytes = (size_t)count * sizeof *words;
+  uint64_t address = gpu->scratch;
+  VkResult result = gpu->capturing ? graph_keep(gpu, words, bytes, &address) : write_scratch(gpu, words, bytes);
+  words[0] = address;
   return result;
 }
 
@@ -142,8 +151,8 @@ static VkResult start(VulkanDevice *gpu, const VulkanCode *code, const Launch *l
   for (int i = 0; i < count; i++) words[i] = value_of(gpu, launch, code->parameters[i]);
   VkResult result = VK_SUCCESS;
   if (pushed < count) {
-    result = write_scratch(gpu, words + pushed, count - pushed);
-    words[pushed++] = gpu->scratch;
+    result = spill(gpu, words + pushed, count - pushed);
+    pushed++;
   }
   if (!result) result = queue_next(gpu, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
   if (result) return result;
