@@ -154,6 +154,12 @@ Device *runtime_default_device(Runtime *runtime, Error *error) {
     if (!device) error_set(error, "GPUTILE_DEVICE: %.2000s", why.message);
     return device;
   }
+  const Backend *chosen = runtime->chosen_gpu.backend;
+  if (chosen && !chosen->ops->may_be_default) { // naming its architecture asks for it
+    char first[sizeof runtime->devices[0]->id];
+    snprintf(first, sizeof first, "%s:0", chosen->ops->name);
+    return runtime_device(runtime, first, error);
+  }
   Device *gpu = runtime_first_gpu(runtime);
   if (gpu) return gpu;
   for (int i = 0; i < runtime->backend_count; i++)
