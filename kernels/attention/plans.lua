@@ -8,7 +8,7 @@ local quickest = require "gpu.kernels.attention.hopper"
 local plans = {}
 local cdiv = gpu.cdiv
 
-local SHORTEST_PART, MOST_PARTS = 512, 32 -- keys and blocks of split-K, where nothing has been measured
+local SHORTEST_PART, SHORTEST_CPU_PART, MOST_PARTS = 128, 512, 32 -- keys and blocks of split-K, without wgmma
 local LONGEST_SUM = 1 << 14 -- keys, beyond which a running sum would drift by more than f32's users expect
 local WIDEST_USUAL, MOST_KEPT = 256, 256
 
@@ -89,14 +89,17 @@ end
 ---@param sizes gpu.AttentionSizes
 ---@param half boolean whether the elements have 16 bits
 ---@param one_query boolean
+---@param can gpu.Capabilities
 ---@return gpu.AttentionTile
-local function plain_tile(sizes, half, one_query)
+local function plain_tile(sizes, half, one_query, can)
   local width = math.max(sizes.width, sizes.value_width)
   if one_query then return { rows = 1, keys = width <= (half and 128 or 64) and 128 or 64, stages = 3, warps = 8 } end
   if not half and sizes.demands and sizes.queries * sizes.sharing <= 8 then return { rows = 8, keys = 32 } end
   if not half then return width > 128 and { rows = 16, keys = 16 } or { rows = 32, keys = 32 } end
   if width > 128 then return { rows = 64, keys = 32 } end
-  return { rows = sizes.queries <= 64 and 64 or 128, keys = 64 }
+  -- Without ldmatrix, reading keys is dear, so each warp takes more rows where its registers can hold their sums.
+  local warps = not can.ldmatrix and can.mma_sync and width <= 64 and not sizes.demands and 4 or nil
+  return { rows = sizes.queries <= 64 and 64 or 128, keys = 64, warps = warps }
 end
 
 -- Wide heads take fewer keys and then fewer rows, until two steps of k and v fit in shared memory beside q.
@@ -158,16 +161,17 @@ local function choose(id, dtype, sizes, has_length)
     and (not half or sizes.sharing == 1 and (has_length or not wgmma))
   if wgmma and not one_query then return plans.make(sizes, "wgmma", quickest(sizes, device.multiprocessors)) end
 
-  local tile = id == "cpu" and cpu_tile(sizes) or plain_tile(sizes, half, one_query)
+  local tile = id == "cpu" and cpu_tile(sizes) or plain_tile(sizes, half, one_query, device.capabilities)
   if id ~= "cpu" and math.max(sizes.width, sizes.value_width) > WIDEST_USUAL then
     shrink(tile, sizes, dtype, device.capabilities.shared_memory)
   end
   local group = not one_query and 2 * sizes.queries <= tile.rows and sizes.sharing or 1
   local blocks = cdiv(sizes.queries * group, tile.rows) * sizes.heads // group * sizes.batch
   local band = sizes.demands and sizes.demands.band or 0
-  local possible = (band > 0 and math.min(band, sizes.keys) or sizes.keys) // SHORTEST_PART
+  local seen = band > 0 and math.min(band, sizes.keys) or sizes.keys
+  local possible = seen // (id == "cpu" and SHORTEST_CPU_PART or SHORTEST_PART)
   local parts = possible > 2 and math.min(device.multiprocessors // blocks, possible, MOST_PARTS) or 1
-  if not half then parts = math.max(parts, math.min(possible * SHORTEST_PART // LONGEST_SUM, MOST_PARTS)) end
+  if not half then parts = math.max(parts, math.min(seen // LONGEST_SUM, MOST_PARTS)) end
   return plans.make(sizes, half and not one_query and id ~= "cpu" and "mma" or "fma", tile, group, math.max(parts, 1))
 end
 

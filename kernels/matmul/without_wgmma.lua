@@ -11,7 +11,7 @@ local cdiv, max, min = gpu.cdiv, math.max, math.min
 local MOST_PARTS, FEWEST_STEPS = 64, 2 -- of split-K, and in each part
 local NARROW = 32 -- with fewer columns, the transposed product suits the tiles better
 local MOST_SUMS_BESIDE_SPARE = 64 * 64 -- in a block that shares its multiprocessor's registers with another
-local AMPLE_SHARED_MEMORY = 200 << 10
+local AMPLE_SHARED_MEMORY, LARGEST_STAGE = 200 << 10, 48 << 10
 
 local MEMORY = 0.31e-6 -- for each byte
 local SPLIT, PART, PARTIAL_SUM = 1.7, 0.02, 0.24e-6 -- the last two for each byte of a sum
@@ -25,6 +25,7 @@ local SPLIT, PART, PARTIAL_SUM = 1.7, 0.02, 0.24e-6 -- the last two for each byt
 ---@field [5] integer the blocks that a multiprocessor then holds
 ---@field [6] number the multiply-adds that it does in a microsecond, in thousands
 ---@field [7] number how much longer a block takes if it has no other beside it
+---@field deeper integer? multiplies the tiling's depth
 
 ---@type gpu.MatmulTile[]
 local WIDE_TILES = {
@@ -60,7 +61,17 @@ local MMA_SYNC_TILES = {
   { 64, 128, nil, 3, 2, 1520, 0.3 },
   { 64, 64, nil, 3, 3, 1250, 0.3 },
   { 32, 64, nil, 4, 4, 790, 0.3 },
-  { 16, 64, nil, 4, 2, 570, 0.3 },
+  { 16, 64, nil, 4, 2, 570, 0.3, deeper = 2 }, -- a short step would be spent on its barriers
+}
+-- Likewise where copies wait in registers, as measured through Vulkan. A longer step hides more of that wait.
+---@type gpu.MatmulTile[]
+local RELAYED_TILES = {
+  { 128, 256, nil, nil, 1, 1000, 0, deeper = 2 },
+  { 128, 128, nil, nil, 2, 920, 0.3 },
+  { 64, 128, nil, nil, 2, 735, 0.3, deeper = 2 },
+  { 64, 64, nil, nil, 3, 675, 0.3, deeper = 2 },
+  { 32, 64, nil, nil, 4, 505, 0.3, deeper = 2 },
+  { 16, 64, nil, nil, 4, 245, 0.3, deeper = 4 },
 }
 
 -- How a kind of product is tiled.
@@ -80,25 +91,23 @@ local function tiling_for(product, can)
   if not has_cores or dtype == "bool" or dtype == "f32" and not product.tf32 then
     return { tiles = FMA_TILES, depth = 32, speed = 1e3, ending = 10 }
   end
-  return { tiles = MMA_SYNC_TILES, depth = (can.tma and 128 or 64) // bytes, speed = 2e3 / bytes, ending = 100 }
+  local tiles = can.relayed_copies and RELAYED_TILES or MMA_SYNC_TILES
+  return { tiles = tiles, depth = (can.tma and 128 or 64) // bytes, speed = 2e3 / bytes, ending = 100 }
 end
 
--- With only 16 rows, mma.sync would spend a short step on its barriers.
 ---@param tiling gpu.MatmulTiling
 ---@param tile gpu.MatmulTile
 ---@return integer
-local function depth_of(tiling, tile)
-  return tiling.depth * (tiling.tiles == MMA_SYNC_TILES and tile[1] == 16 and 2 or 1)
-end
+local function depth_of(tiling, tile) return tiling.depth * (tile.deeper or 1) end
 
--- The largest tile needs TMA, room for its stages, and nearly all of a thread's registers.
+-- The largest tile needs TMA or relayed copies, room for its stages, and nearly all of a thread's registers.
 ---@param product gpu.Product
 ---@param can gpu.Capabilities
 ---@return boolean
 local function affords_largest(product, can)
-  if not can.tma or can.shared_memory < AMPLE_SHARED_MEMORY or (product.a_pitch | product.b_pitch) % 16 ~= 0 then
-    return false
-  end
+  local has_room = can.tma and can.shared_memory >= AMPLE_SHARED_MEMORY
+    or can.relayed_copies and can.shared_memory >= LARGEST_STAGE
+  if not has_room or (product.a_pitch | product.b_pitch) % 16 ~= 0 then return false end
   local dtype, trades = product.dtype, can.register_trading == true
   if dtype == "f64" then return trades and can.f64_mma == true end
   if dtype == "f32" and not product.tf32 then return trades or product.spare_sums == 0 end

@@ -136,7 +136,7 @@ static const char *unrolled(Emitter *e, const Node *loop, int times) {
 }
 
 void emit_cuda(Text *source, const Lowering *l) {
-  static const Language cuda_c = {cuda_expression, cuda_statement, unrolled, NULL, NULL};
+  static const Language cuda_c = {cuda_expression, cuda_statement, unrolled, NULL};
   Emitter e = new_emitter(l, &cuda_c);
   declare_parameters(&e);
   declare_queues(&e);

@@ -22,8 +22,6 @@ typedef struct Language {
   void (*statement)(Emitter *e, const Node *node);
   // What goes before a FOR that is to be unrolled so many times.
   const char *(*unrolled)(Emitter *e, const Node *loop, int times);
-  // At the start of a FOR's region, and at its end. May be NULL.
-  void (*around_trip)(Emitter *e, const Node *loop, bool ends);
   const char *reserved; // no name may start so; may be NULL
 } Language;
 
@@ -81,8 +79,6 @@ void assign(Emitter *e, const char *name, const Node *value);
 const char *each(Emitter *e, int count);
 // The operands from `first` up to `end`, with commas.
 const char *list(Emitter *e, const Node *node, int first, int end);
-// Of an access to shared memory, in bytes.
-const char *shared_offset(Emitter *e, const Node *node);
 void cuda_statement(Emitter *e, const Node *node);
 static inline const char *type_name(const Node *value) { return dtype_name(value->type.dtype); }
 

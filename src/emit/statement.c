@@ -84,9 +84,7 @@ static void emit_for(Emitter *e, const Node *node) {
   int times = node->thread_notes ? node->thread_notes->unroll : 0;
   const char *unroll = times ? e->language->unrolled(e, node, times) : "";
   line(e, "%sfor (%s %s = 0; %s; %s++) {", unroll, type, counter, test, counter);
-  if (e->language->around_trip) e->language->around_trip(e, node, false);
   emit_region(e, body);
-  if (e->language->around_trip) e->language->around_trip(e, node, true);
 
   // All the yields are read before any carried variable changes.
   bool can_stop = !ir_is_integer(yields[FOR_GOES_ON], true);
@@ -105,7 +103,7 @@ static void emit_for(Emitter *e, const Node *node) {
 
 static const char *array_of(Emitter *e, const Node *node) { return parameter(e, PARAMETER_DATA, node->at.index, 0); }
 
-const char *shared_offset(Emitter *e, const Node *node) {
+static const char *shared_offset(Emitter *e, const Node *node) {
   const char *base = operand(e, node->operands[SHARED_BASE]);
   return FORMAT("%s + %s", base, operand(e, node->operands[SHARED_OFFSETS]));
 }
@@ -151,14 +149,13 @@ static void emit_shared_add(Emitter *e, const Node *node) {
 }
 
 static void emit_update(Emitter *e, const Node *node) {
-  static const char *const names[] = {"add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"};
   Node *const *operands = node->operands;
   const char *arguments = FORMAT("%s + %s", array_of(e, node), operand(e, operands[GLOBAL_OFFSETS]));
   if (node->at.atomic == ATOMIC_CAS) arguments = FORMAT("%s, %s", arguments, element(e, operands[GLOBAL_EXPECTED]));
   if (node->at.atomic != ATOMIC_LOAD) arguments = FORMAT("%s, %s", arguments, element(e, operands[GLOBAL_VALUES]));
   const char *inside = operand(e, operands[GLOBAL_INSIDE]);
   const char *update = node->at.approximate ? FORMAT("add_flush(%s)", arguments)
-                                            : FORMAT("atomic_%s(%s)", names[node->at.atomic], arguments);
+                                            : FORMAT("atomic_%s(%s)", atomic_name(node->at.atomic), arguments);
   if (node->uses)
     define_node(e, node, FORMAT("%s ? %s : %s()", inside, update, type_name(node)));
   else

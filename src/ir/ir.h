@@ -72,6 +72,7 @@ typedef enum AtomicKind {
   ATOMIC_LOAD,
   ATOMIC_STORE,
 } AtomicKind;
+const char *atomic_name(AtomicKind kind);
 
 // What an operation needs beside its operands; ops.h says which reads which. The rest stays zero, and there is no
 // padding, so two sets can be hashed and compared as bytes.
@@ -88,7 +89,7 @@ typedef struct Attributes {
   bool reverse;
   bool tf32;
   bool fails;       // a record is a trap's, not a print's
-  bool approximate; // a DIV may be off by two in the last place, and an EXP2 or an UPDATE may flush
+  bool approximate; // a DIV may be a few off in the last place, and an EXP2 or an UPDATE may flush
   bool read_only;   // a view that was broadcast
   uint8_t edges;    // EdgeRule
   bool writes;      // the access that a BOUNDS is about

@@ -24,6 +24,7 @@
   X(FILTER, "filter", 2, LOWERED | ELEMENTWISE) /* (y, x) in array .index as a texture, whose centres are halves */ \
   /* Array .index. There is an offset for each vector of neighbouring elements. */ \
   X(READ, "read", 3, LOWERED | READS)                /* (offsets, inside, pad) */ \
+  X(FETCH, "fetch", 2, LOWERED | READS)              /* (offsets, bytes): four words each, with zeros past those */ \
   X(WRITE, "write", 3, STATEMENT | WRITES)           /* (offsets, inside, elements or packed words) */ \
   X(UPDATE, "update", 4, STATEMENT | READS | WRITES) /* (offsets, inside, values, expected); relaxed */ \
   /* Shared memory. A base is a BUFFER, SLOT, CLAIM, ACQUIRE or STORE_BOX; offsets count bytes from it. */ \

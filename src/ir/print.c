@@ -51,13 +51,17 @@ static void print_type(Text *text, const Node *node) {
   if (range->zero_bits) text_add(text, " by 2^%d", range->zero_bits);
 }
 
+const char *atomic_name(AtomicKind kind) {
+  static const char *const names[] = {"add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"};
+  return names[kind];
+}
+
 static void print_attributes(Text *text, const Node *node) {
   static const char *const pads[] = {"", ".clamp", ".wrap", ".mirror"};
   static const char *const orders[] = {"", ".acquire", ".release", ".acq_rel"};
-  static const char *const atomics[] = {"add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"};
   const Attributes *at = &node->at;
   Op op = node->op;
-  if (op == OP_ATOMIC) text_add(text, ".%s", atomics[at->atomic]);
+  if (op == OP_ATOMIC) text_add(text, ".%s", atomic_name(at->atomic));
   text_add(text, "%s%s%s%s%s%s%s", pads[at->pad_mode], orders[at->order], at->loose ? ".loose" : "",
            at->reverse ? ".reverse" : "", at->tf32 ? ".tf32" : "", at->fails ? ".fails" : "",
            at->approximate ? ".approximate" : "");

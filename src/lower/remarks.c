@@ -61,16 +61,17 @@ static void remark_on_mma(Lowering *l, const Node *mma) {
 
 static void remark_on_async_copy(Lowering *l, const Node *read) {
   const TileNotes *notes = read->tile_notes;
+  const char *kind = l->target.relayed_copies ? "relay" : "cp.async";
+  const char *at_once = arena_format(l->arena, "%s, waited for at once", kind);
+  int stages = notes->ring ? notes->ring->stages : l->budget.stages;
   if (notes->outcome.pipelined)
-    add(l, read, "cp.async",
-        arena_format(l->arena, "cp.async, in %d stages", notes->ring ? notes->ring->stages : l->budget.stages), "TMA",
-        notes->obstacle);
+    add(l, read, kind, arena_format(l->arena, "%s, in %d stages", kind, stages), "TMA", notes->obstacle);
   else if (enclosing_loop(read) && !notes->obstacle)
-    add(l, read, "cp.async", "cp.async, waited for at once", "stages",
+    add(l, read, kind, at_once, "stages",
         "it is in a branch, its loop can end early, or its place depends on an earlier trip; "
         "compute that from the loop's counter");
   else
-    add(l, read, "cp.async", "cp.async, waited for at once", "TMA", notes->obstacle);
+    add(l, read, kind, at_once, "TMA", notes->obstacle);
 }
 
 // Why the threads use vectors of under 16 bytes, or NULL if wider ones would gain nothing.

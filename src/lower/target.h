@@ -6,7 +6,7 @@
 // X(name): gpu.device() shows each under this name.
 #define CAPABILITIES(X) \
   X(async_copy)     /* cp.async: a thread copies to shared memory without waiting */ \
-  X(relayed_copies) /* those copies wait in registers, for no longer than a trip of their loop */ \
+  X(relayed_copies) /* there is no such instruction: they wait in registers, for a trip of their loop */ \
   X(mma_sync)       /* a warp's instructions for the tensor cores, on f16 */ \
   X(bf16_mma)       /* on bf16 too */ \
   X(other_mma)      /* and on tf32, 8-bit integers and the f8s */ \

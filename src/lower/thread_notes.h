@@ -18,7 +18,9 @@ typedef struct ThreadNotes {
   SharedBuffer *buffer;   // of a BUFFER
   Ring *ring;             // of a TMA_LOAD, CLAIM, FILL, ACQUIRE or RELEASE
   const Node *claimed_by; // of a TMA_LOAD whose ring is merged into another: the one that claims the slot
-  // Of a COPY: the LOAD or GATHER behind it, and the statements that finish it until it is pipelined.
+  bool orders_arrays;     // of a BARRIER: it does more than order shared memory
+  // Of a COPY or FETCH: the LOAD or GATHER behind it. Of the former, the statements that finish it until it is
+  // pipelined.
   const Node *copied;
   Node *commit, *wait; // a FOR that starts its copies after its last wgmma has their wait
   // Of a WGMMA; the first also of a loop's result that is its sums.

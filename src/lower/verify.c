@@ -93,6 +93,14 @@ static void verify_global(const Lowering *l, const Node *node) {
   EXPECT(node->op == OP_READ ? is_scalar(operands[READ_PAD], array->dtype) : array->written);
 }
 
+static void verify_fetch(const Lowering *l, const Node *node) {
+  const Node *offsets = node->operands[GLOBAL_OFFSETS];
+  int vectors = count_of(offsets);
+  EXPECT(l->target.relayed_copies && !array_of(l, node)->written);
+  EXPECT(offsets->type.dtype == DTYPE_I64 && is_index(node->operands[FETCH_BYTES], vectors));
+  EXPECT(node->type.dtype == DTYPE_U32 && 4 * count_of(node) == VECTOR_BYTES * vectors);
+}
+
 static void verify_shared(const Lowering *l, const Node *node) {
   Node *const *operands = node->operands;
   int vectors = count_of(operands[SHARED_OFFSETS]);
@@ -177,6 +185,7 @@ static void verify_lowered(const Lowering *l, const Node *node) {
   case OP_READ:
   case OP_WRITE:
   case OP_UPDATE: verify_global(l, node); break;
+  case OP_FETCH: verify_fetch(l, node); break;
   case OP_BUFFER: EXPECT(notes && notes->buffer && notes->buffer->offset % notes->buffer->alignment == 0); break;
   case OP_SLOT:
   case OP_SHARED_READ:

@@ -225,8 +225,10 @@ static bool limit_target(Device *device, Error *error) {
   if (!chosen) return true;
   bool portable;
   if (!vulkan_kinship(device->arch, chosen, &portable))
-    return error_set(error, "GPUTILE_VULKAN_ARCH is '%.100s', but %s (%s) is %s, or less with the same lanes", chosen,
-                     device->id, device->name, device->arch);
+    return error_set(
+        error,
+        "GPUTILE_VULKAN_ARCH is '%.100s', but must be %s, as %s (%s) is, or that with less memory or fewer letters%s",
+        chosen, device->arch, device->id, device->name, device->is_software ? ". It must keep the letter c" : "");
   snprintf(device->arch, sizeof device->arch, "%s", chosen);
   return vulkan_parse_target(chosen, &device->target);
 }

@@ -11,7 +11,8 @@ enum { VULKAN_ENVIRONMENT = 0, VULKAN_1_2 = 1 << 22 | 2 << 12, SPIRV_1_5 = 0x105
 static void *open_library(Error *error) {
   static const char *const names[] = {"libshaderc_shared.so.1", "libshaderc.so.1", "libshaderc_shared.so"};
   const char *chosen = environment("GPUTILE_SHADERC");
-  error_set(error, "kernels for Vulkan are compiled by shaderc: install it, or set GPUTILE_SHADERC to the library");
+  error_set(error, "kernels for Vulkan are compiled by shaderc: install it, as from conda-forge, and set "
+                   "GPUTILE_SHADERC to its library");
   for (int i = 0; i < (chosen ? 1 : COUNT_OF(names)); i++) {
     void *library = dlopen(chosen ? chosen : names[i], RTLD_NOW | RTLD_LOCAL);
     if (library) return library;
@@ -26,7 +27,7 @@ bool shaderc_load(Shaderc *shaderc, Error *error) {
   void *library = open_library(error), *symbol;
   if (!library) return false;
 #define X(result, name, parameters) \
-  if (!(symbol = dlsym(library, "shaderc_" #name))) return error_set(error, "shaderc lacks shaderc_" #name); \
+  if (!(symbol = dlsym(library, "shaderc_" #name))) return error_append(error, ". One lacks shaderc_" #name), false; \
   memcpy(&shaderc->name, &symbol, sizeof symbol);
   SHADERC_FUNCTIONS(X)
 #undef X

@@ -37,5 +37,6 @@ int vulkan_kinship(const char *own, const char *other, bool *portable) {
   const char *letters = other + strspn(other, "vk0123456789_");
   if (mine.lane_bits != theirs.lane_bits || mine.shared_bytes < theirs.shared_bytes || letters[strspn(letters, own)])
     return 0;
+  if (mine.dialect & ~theirs.dialect & GLSL_SOFTWARE) return 0; // a CPU needs the guards that this adds
   return (int)strlen(letters) * VULKAN_MOST_KILOBYTES + (theirs.shared_bytes >> 10);
 }

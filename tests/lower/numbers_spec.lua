@@ -26,6 +26,38 @@ end)
 local LEAST = 2.0 ^ -149
 local function f32(x) return (string.unpack("f", string.pack("f", x))) end
 
+support.each_device("minimum and maximum", function()
+  it("put -0 below 0, and pass NaN on from either side", function()
+    local NAN = 0 / 0
+    local function shown(array)
+      local words = array:totable()
+      for i, x in ipairs(words) do
+        words[i] = x ~= x and "nan" or ("%g"):format(x)
+      end
+      return table.concat(words, " ")
+    end
+    for _, dtype in ipairs { "f16", "f32", "f64" } do
+      local x, y = gpu.array({ 0.0, -0.0, -0.0, NAN, 1 }, dtype), gpu.array({ -0.0, 0.0, -0.0, 1, NAN }, dtype)
+      assert.equal("-0 -0 -0 nan nan", shown(gpu.minimum(x, y)))
+      assert.equal("0 0 -0 nan nan", shown(gpu.maximum(x, y)))
+    end
+  end)
+end)
+
+support.each_device("whole numbers", function()
+  it("take ties to even", function()
+    for _, dtype in ipairs { "f32", "f64" } do
+      local rounded = gpu.array({ 0.5, 1.5, 2.5, 3.5, -1.5, -2.5, 2 ^ 60 }, dtype):round()
+      assert.same({ 0, 2, 2, 4, -2, -2, 2 ^ 60 }, rounded:totable())
+    end
+  end)
+
+  it("are -1 below a negative quotient that is subnormal", function()
+    local quotients = gpu.array { 1e-20, 1, 1e-20, -3, 1e-30 } // gpu.array { -1e20, -3e38, 1e20, 1e3, -1e30 }
+    assert.same({ -1, -1, 0, -1, 0 }, quotients:totable())
+  end)
+end)
+
 support.each_device("subnormal numbers", function()
   it("go into and come out of the math functions", function()
     if support.lacks "subnormals" then return pending "the device does not keep them" end

@@ -17,6 +17,12 @@ local function run(device, environment, source)
   return out, err
 end
 
+-- The least that the device in use can pose as.
+local function least_arch()
+  local arch = gpu.device().arch
+  return arch:match "^vk%d+_" .. (arch:find "c" and "16_c" or "16")
+end
+
 each_vulkan("Vulkan's work", function(device)
   local path = shell.scratch()
 
@@ -127,10 +133,10 @@ each_vulkan("Vulkan's work", function(device)
     assert.same({ 5, 0 }, out:totable())
   end)
 
-  it("does without f64 but for Lua's numbers, and names it where it is needed", function()
+  it("converts Lua's numbers without f64, and names it where it is needed", function()
     local out = run(
       device,
-      "GPUTILE_VULKAN_ARCH=" .. gpu.device().arch:match "^vk%d+_" .. "16",
+      "GPUTILE_VULKAN_ARCH=" .. least_arch(),
       [[
       local numbers = { 0.1, -1 / 3, 1e-40, 1 + 2 ^ -24, 1 + 3 * 2 ^ -24, 2 ^ -150, 1.5 * 2 ^ -150, 1e300, -0.0, 1 / 0 }
       local narrow = gpu.array(numbers, "f64"):astype "f32"
@@ -141,16 +147,77 @@ each_vulkan("Vulkan's work", function(device)
       end
       local a = gpu.array { 1, 2 }
       gpu.kernel(function(x, scale) print(x:load(1, 2) * scale) x:atomic_add(1, 2) end):launch(1, a, 0.25)
-      print((a * 1.5):sum(), pcall(gpu.exp, gpu.ones(2, "f64")))]]
+      print((a * 1.5):sum(), pcall(gpu.sin, gpu.ones(2, "f64")))]]
     )
-    assert.matches("^{0.25, 0.5}\n7.5\tfalse\t.*this device has no f64, which 'exp' needs here", out)
+    assert.matches("^{0.25, 0.5}\n7.5\tfalse\t.*this device has no f64, which 'sin' needs here", out)
+  end)
+
+  it(
+    "does the arithmetic of f64 on its bits where it has none",
+    function()
+      assert.equal("", (run(device, "GPUTILE_VULKAN_ARCH=" .. least_arch(), shell.read "tests/vulkan/soft_f64.lua")))
+    end
+  )
+
+  it("is the default of a script that records or tries a bundle for its architecture", function()
+    local bundle, source = path "asked.kernels", "print(gpu.device().id, (gpu.ones(3) * 2)[1])"
+    local function as_absent(setting, text)
+      return script(("GPUTILE_DEVICE= GPUTILE_BUNDLE_ARCH=vk64_32 %s=%s"):format(setting, bundle), text)
+    end
+    assert.equal("vulkan:0\t2.0\n", (as_absent("GPUTILE_RECORD", source)))
+    assert.matches("the bundle has no kernel", (select(2, as_absent("GPUTILE_BUNDLE", "print(gpu.ones(3):exp())"))))
   end)
 
   it("runs from a bundle for a lesser device, without shaderc", function()
     local source, bundle = "print((gpu.arange(100):astype 'f32' / 4):sqrt()[100])", path "kernels"
-    local arch = gpu.device().arch:match "^vk%d+_" .. "16"
+    local arch = least_arch()
     assert.equal("5.0\n", (run("vulkan:0", ("GPUTILE_RECORD=%s GPUTILE_BUNDLE_ARCH=%s"):format(bundle, arch), source)))
     assert.equal("5.0\n", (run(device, "GPUTILE_SHADERC=/nowhere GPUTILE_BUNDLE=" .. bundle, source)))
+  end)
+
+  it("takes no architecture that leaves out what a CPU's kernels need", function()
+    local arch = gpu.device().arch
+    local out = run("cpu", "GPUTILE_VULKAN_ARCH=" .. arch:gsub("c", ""), ("print(pcall(gpu.use, %q))"):format(device))
+    assert.matches(arch:find "c" and "^false.*keep the letter c" or "^true", out)
+  end)
+
+  it("fetches a product's operands ahead, with room for only one step of them", function()
+    local kernel = gpu.kernel(function(a, b, c)
+      local sums = gpu.zeros { 128, 256 }
+      for k = 1, gpu.cdiv(#b, 64) do
+        sums = gpu.mma(a:load({ 1, k }, { 128, 64 }), b:load({ k, 1 }, { 64, 256 }), sums)
+      end
+      c:store({ 1, 1 }, sums)
+    end)
+    local x = gpu.zeros({ 256, 256 }, "f16")
+    local report, ahead = kernel:compile("vk32_48_m", x, x, x:clone()), 0
+    for _, remark in ipairs(report.remarks) do
+      ahead = ahead + (remark.text:find "relay, in 2 stages" and 1 or 0)
+    end
+    assert.same({ 48 << 10, 2 }, { report.shared, ahead })
+  end)
+
+  it("orders an array's accesses at a barrier only if the kernel needs that", function()
+    local function barriers(f) return gpu.kernel(f):compile("vk32_32", gpu.zeros(512)).glsl:match "void main.*" end
+    local through_array = barriers(function(x)
+      x:store(1, gpu.arange(256))
+      x:store(2, x:load_at(2, 256))
+    end)
+    assert.matches("sync_block", through_array)
+    local through_shared = barriers(function(x) x[1] = gpu.arange(1024):astype("f32"):sin():sum() end)
+    assert.matches("sync_shared", through_shared)
+    assert.is_nil(through_shared:find "sync_block")
+  end)
+
+  it("lets a forked child exit with its output and status, and carries on", function()
+    local library = path "fork.so"
+    shell.output("cc -shared -fPIC $(tools/lua cflags) tests/cpu/fork.c -o " .. library)
+    local source = [[
+      assert(gpu.ones(4)[4] == 1)
+      local status = package.loadlib(os.getenv "LIBRARY", "fork_and_wait")()
+      if not status then io.write "child " os.exit(3) end
+      print(status >> 8, (gpu.ones(4) * 5)[4])]]
+    assert.equal("child 3\t5.0\n", (run(device, "LIBRARY=" .. library, source)))
   end)
 
   it("compiles for a device that is not there", function()

@@ -23,13 +23,10 @@ static bool is_math(const Node *node) {
           node->op != OP_CEIL && node->op != OP_TRUNC && node->op != OP_SQRT && node->op != OP_RSQRT);
 }
 
-// Without f64 a device still moves its bits, and converts it from and to other floats: Lua's numbers come that way.
-static bool computes_in_f64(const Node *node) {
-  DType to = node->type.dtype;
-  if (node->op == OP_UPDATE) return to == DTYPE_F64 && node->at.atomic < ATOMIC_EXCHANGE;
-  if (node->op != OP_CONVERT) return op_has(node->op, ON_FLOAT) && source_of(node)->type.dtype == DTYPE_F64;
-  DType from = source_of(node)->type.dtype;
-  return (from == DTYPE_F64 && !dtype_is_float(to)) || (to == DTYPE_F64 && !dtype_is_float(from));
+// Whether soft.glsl has this operation on f64.
+static bool can_be_soft(const Node *node) {
+  if (is_math(node)) return node->op == OP_EXP || node->op == OP_LOG || node->op == OP_LOG1P;
+  return node->op != OP_FMA;
 }
 
 static void note_needs(Node *node, void *context) {
@@ -39,10 +36,10 @@ static void note_needs(Node *node, void *context) {
   if (node->op == OP_MMA_SYNC) needs->products[node->at.dtype] = true;
   if (!computes_in_f64(node)) return;
   needs->f64 = true;
-  if (!l->target.f64)
+  if (!l->target.f64 && !can_be_soft(node))
     ir_fail_in_pass(&(Builder){l->kernel, .where = node->where},
-                    "this device has no f64, which '%s' needs here: convert to f32 first, and do arithmetic on Lua's "
-                    "floats outside the kernel",
+                    "this device has no f64, which '%s' needs here: convert to f32 first, or for Lua's floats do that "
+                    "outside the kernel",
                     op_info[node->op].name);
 }
 
@@ -71,10 +68,10 @@ static void declare_parameters(Emitter *e) {
   for (int i = 0; i < count; i++) {
     const char *type, *name = parameter_name(e, plan->parameters.items[i], &type);
     text_add(&lists[i >= pushed], "  %s %s;\n", type, name);
-    e->parameter_names[i] = i < pushed ? name : FORMAT("further.%s", name);
+    e->parameter_names[i] = i < pushed ? name : FORMAT("%s(further.%s)", type, name);
   }
   if (pushed < count) {
-    text_add(&e->parameters, "AT_ADDRESS(8) restrict buffer Further {\n%s};\n", lists[1].bytes);
+    text_add(&e->parameters, "AT_ADDRESS(8) restrict readonly buffer Further {\n%s};\n", lists[1].bytes);
     text_add(&lists[0], "  Further further;\n");
   }
   if (count) text_add(&e->parameters, "layout(push_constant) uniform Parameters {\n%s};\n", lists[0].bytes);
@@ -91,7 +88,7 @@ static void add_for_real(Text *source, const char *file, bool is_f64) {
 }
 
 void emit_glsl(Text *source, const Lowering *l) {
-  static const Language glsl = {glsl_expression, glsl_statement, unrolled, glsl_around_trip, "gl_"};
+  static const Language glsl = {glsl_expression, glsl_statement, unrolled, "gl_"};
   Needs needs = {.l = l};
   ir_walk(l->kernel->body, note_needs, &needs);
   Emitter e = new_emitter(l, &glsl);
@@ -110,13 +107,15 @@ void emit_glsl(Text *source, const Lowering *l) {
                   {"F16_PRODUCTS", needs.products[DTYPE_F16]},
                   {"BF16_PRODUCTS", needs.products[DTYPE_BF16]},
                   {"HAS_F64", l->target.f64},
+                  {"SUBNORMALS", l->target.subnormals},
                   {"FLOAT_ATOMICS", (dialect & GLSL_FLOAT_ATOMICS) != 0},
                   {"SOFTWARE", (dialect & GLSL_SOFTWARE) != 0}};
   text_add(source, "#version 460\n// %s\n", l->plan.entry);
   for (int i = 0; i < COUNT_OF(settings); i++) text_add(source, "#define %s %d\n", settings[i].name, settings[i].value);
   add_prelude_file(source, "core.glsl");
   add_prelude_file(source, "numbers.glsl");
-  for (int is_f64 = 0; is_f64 <= needs.f64; is_f64++) {
+  if (needs.f64 && !l->target.f64) add_prelude_file(source, "soft.glsl");
+  for (int is_f64 = 0; is_f64 <= (needs.f64 && l->target.f64); is_f64++) {
     add_for_real(source, "floats.glsl", is_f64);
     if (needs.math[is_f64]) add_for_real(source, "math.glsl", is_f64);
   }

@@ -7,6 +7,8 @@
 // ---- expression.c
 
 const char *glsl_expression(Emitter *e, const Node *node);
+// Moving an f64 does not count, nor does converting it from or to another float.
+bool computes_in_f64(const Node *node);
 // Between a value and its bits, which are a u64 for a dtype of 8 bytes and else a u32 with zeros above them.
 const char *to_bits(Emitter *e, DType dtype, const char *value);
 const char *from_bits(Emitter *e, DType dtype, const char *bits);
@@ -17,4 +19,3 @@ const char *narrowed(Emitter *e, DType dtype, const char *value);
 // ---- statement.c
 
 void glsl_statement(Emitter *e, const Node *node);
-void glsl_around_trip(Emitter *e, const Node *loop, bool ends);

@@ -7,6 +7,14 @@
 
 static bool is_narrow_float(DType dtype) { return dtype_is_float(dtype) && dtype_is_narrow(dtype); }
 
+bool computes_in_f64(const Node *node) {
+  DType to = node->type.dtype;
+  if (node->op == OP_UPDATE) return to == DTYPE_F64 && node->at.atomic < ATOMIC_EXCHANGE;
+  if (node->op != OP_CONVERT) return op_has(node->op, ON_FLOAT) && source_of(node)->type.dtype == DTYPE_F64;
+  DType from = source_of(node)->type.dtype;
+  return (from == DTYPE_F64 && !dtype_is_float(to)) || (to == DTYPE_F64 && !dtype_is_float(from));
+}
+
 // ---- Bits
 
 const char *to_bits(Emitter *e, DType dtype, const char *value) {
@@ -62,6 +70,9 @@ static const char *conversion(Emitter *e, const Node *node) {
   if (from == to) return x;
   if (is_narrow_float(from)) x = widened(e, from, x), from = DTYPE_F32;
   if (dtype_is_integer(to)) return to_integer(e, source, from, to, x);
+  if (!e->l->target.f64 && computes_in_f64(node))
+    return to == DTYPE_BOOL ? FORMAT("soft_ne(%s, 0ul)", x)
+                            : FORMAT("soft_of(%s(%s))", dtype_is_signed(from) ? "i64" : "u64", x);
   if (!is_narrow_float(to)) {
     bool between_floats = dtype_is_float(from) && dtype_is_float(to) && from != to;
     return FORMAT(between_floats ? "to_%s(%s)" : "%s(%s)", dtype_name(to), x);
@@ -131,8 +142,7 @@ static const char *multiply_add(Emitter *e, const Node *node) {
 static const char *float_arithmetic(Emitter *e, const Node *node) {
   switch (node->op) {
   case OP_DIV: return call(e, node->at.approximate ? "divide_quickly" : "divide", node);
-  case OP_FLOOR_DIV: return FORMAT("floor(%s)", call(e, "divide", node));
-  case OP_ROUND: return call(e, "roundEven", node);
+  case OP_FLOOR_DIV: return call(e, "floor_of_quotient", node);
   case OP_EXP2: return call(e, node->at.approximate ? "exp2_flush" : "real_exp2", node);
   case OP_FMA:
   case OP_ABS:
@@ -162,7 +172,9 @@ static const char *logic(Emitter *e, const Node *node) {
   return FORMAT("%s(%s)", node->op == OP_AND ? "all" : "any", call(e, "bvec2", node));
 }
 
+// Beside products, halves go as such: see Vectors.
 static const char *pack(Emitter *e, const Node *node) {
+  if (node->operand_count == 2 && e->uses[OP_MMA_SYNC]) return FORMAT("pack32(u16vec2(%s))", list(e, node, 0, 2));
   const char *word = "";
   for (int i = 0; i < node->operand_count; i++) {
     const char *bits = to_bits(e, node->operands[i]->type.dtype, element(e, node->operands[i]));
@@ -197,9 +209,10 @@ const char *glsl_expression(Emitter *e, const Node *node) {
   case OP_SELECT: return call(e, "choose", node);
   case OP_BITCAST: return from_bits(e, dtype, to_bits(e, source_of(node)->type.dtype, element(e, source_of(node))));
   case OP_CONVERT: return conversion(e, node);
-  case OP_NEG: return FORMAT("-%s", operand(e, source_of(node)));
   default: break;
   }
+  if (!e->l->target.f64 && computes_in_f64(node)) return call(e, FORMAT("soft_%s", op_info[node->op].name), node);
+  if (node->op == OP_NEG) return FORMAT("-%s", operand(e, source_of(node)));
   if (compares_bits(e, node)) return call(e, FORMAT("exact_%s", op_info[node->op].name), node);
   if (dtype == DTYPE_BOOL && !op_has(node->op, COMPARES)) return logic(e, node);
   const char *fused =

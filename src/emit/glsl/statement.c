@@ -11,12 +11,13 @@ typedef struct Vectors {
   int count, width, bytes; // how many there are, and the elements and bytes of each
   const char *registers;
   bool is_tile;
+  bool repacked; // its halves will be paired anew, which a driver sees through only if they have 16 bits
 } Vectors;
 
 static Vectors vectors_of(const Node *value, const char *registers, const Node *offsets) {
   DType dtype = value->type.dtype;
   int count = count_of(offsets), width = count_of(value) / count;
-  return (Vectors){dtype, count, width, width * dtype_bytes(dtype), registers, is_tile(value)};
+  return (Vectors){dtype, count, width, width * dtype_bytes(dtype), registers, is_tile(value), false};
 }
 
 static const char *vector_type(const Vectors *v) { return v->bytes == 16 ? "uvec4" : v->bytes == 8 ? "uvec2" : "u32"; }
@@ -49,7 +50,10 @@ static const char *unpack_vector(Emitter *e, const Vectors *v) {
   for (int j = 0; j < v->width; j++) {
     const char *bits = v->bytes <= 4 ? "words" : FORMAT("words.%.*s", size == 8 ? 2 : 1, &"xyzw"[j * size / 4]);
     if (size == 8) bits = FORMAT("packUint2x32(%s)", bits);
-    if (size < 4 && v->width > 1) bits = FORMAT("%s >> %d & %#xu", bits, j * size % 4 * 8, (1U << size * 8) - 1);
+    if (size == 2 && v->width > 1 && v->repacked)
+      bits = FORMAT("u32(unpack16(%s)[%d])", bits, j % 2);
+    else if (size < 4 && v->width > 1)
+      bits = FORMAT("%s >> %d & %#xu", bits, j * size % 4 * 8, (1U << size * 8) - 1);
     text_add(&text, " %s = %s;", register_of(e, v, j), from_bits(e, v->dtype, bits));
   }
   return text.bytes;
@@ -63,13 +67,20 @@ static const char *stored_vector(Emitter *e, const Vectors *v) {
 
 // ---- Memory
 
+static bool is_repeated_scalar(const Node *x) { return x->op == OP_BROADCAST && !is_tile(source_of(x)); }
+
 static const char *address_of(Emitter *e, const Node *node) {
-  const Node *offsets = node->operands[node->op == OP_COPY ? COPY_SOURCES : GLOBAL_OFFSETS];
-  const char *array = parameter(e, PARAMETER_DATA, node->at.index, 0);
+  const Node *offsets = node->operands[GLOBAL_OFFSETS];
+  const char *start = parameter(e, PARAMETER_DATA, node->at.index, 0);
   int size = dtype_bytes(e->l->kernel->arrays.items[node->at.index].dtype);
+  // The tensor cores wait for a fetch's addresses. What they share is hidden, or a driver would scale it for each.
+  if (node->op == OP_FETCH && offsets->op == OP_ADD && is_repeated_scalar(offsets->operands[0])) {
+    start = FORMAT("opaque(%s + u64(%s) * %d)", start, element(e, offsets->operands[0]), size);
+    offsets = offsets->operands[1];
+  }
   // Lavapipe reads at an address that all lanes share even where none of them comes to the read.
   const char *by_lane = e->l->target.dialect & GLSL_SOFTWARE ? " + gl_SubgroupInvocationID * unknown_zero()" : "";
-  return FORMAT("%s + u64(%s) * %d%s", array, element(e, offsets), size, by_lane);
+  return FORMAT("%s + u64(%s) * %d%s", start, element(e, offsets), size, by_lane);
 }
 
 // An offset that is not inside may be anything at all.
@@ -81,6 +92,14 @@ static void emit_read(Emitter *e, const Node *node) {
        address_of(e, node), unpack_vector(e, &v));
 }
 
+static void emit_fetch(Emitter *e, const Node *node) {
+  Vectors v = vectors_of(node, declare(e, node), node->operands[GLOBAL_OFFSETS]);
+  const Node *bytes = node->operands[FETCH_BYTES];
+  const char *which = 1 << min_int(bytes->range.zero_bits, 4) == VECTOR_BYTES ? "all" : "first";
+  line(e, "%s{ uvec4 words = read_%s(%s, %s);%s }", each(e, v.count), which, address_of(e, node), element(e, bytes),
+       unpack_vector(e, &v));
+}
+
 static void emit_write(Emitter *e, const Node *node) {
   const Node *values = node->operands[GLOBAL_VALUES];
   Vectors v = vectors_of(values, variable(e, values), node->operands[GLOBAL_OFFSETS]);
@@ -88,13 +107,26 @@ static void emit_write(Emitter *e, const Node *node) {
        address_of(e, node), stored_vector(e, &v));
 }
 
+// The offset is a multiple of 2^bits. Each term is shifted by itself, and hidden unless it is constant, since only then
+// does NVIDIA's driver move the constants into its instructions.
+static const char *shifted(Emitter *e, const Node *offset, int bits) {
+  if (is_repeated_scalar(offset)) return shifted(e, source_of(offset), bits);
+  if (offset->op == OP_ADD &&
+      max_int(offset->operands[0]->range.zero_bits, offset->operands[1]->range.zero_bits) >= bits)
+    return FORMAT("%s + %s", shifted(e, offset->operands[0], bits), shifted(e, offset->operands[1], bits));
+  bool is_fixed = e->forms[offset->id].fixed_size || offset->op == OP_CONSTANT;
+  return FORMAT(is_fixed ? "(i32(%s) >> %d)" : "opaque(i32(%s) >> %d)", element(e, offset), bits);
+}
+
 static const char *in_shared(Emitter *e, const Node *node, int bytes) {
-  return FORMAT("shared%d[u32(%s) / %du]", bytes, shared_offset(e, node), bytes);
+  const char *base = shifted(e, node->operands[SHARED_BASE], log2_ceil(bytes));
+  return FORMAT("shared%d[%s + %s]", bytes, base, shifted(e, node->operands[SHARED_OFFSETS], log2_ceil(bytes)));
 }
 
 static void emit_shared_read(Emitter *e, const Node *node) {
   Vectors v = vectors_of(node, declare(e, node), node->operands[SHARED_OFFSETS]);
   const char *type = vector_type(&v);
+  v.repacked = e->uses[OP_MMA_SYNC];
   line(e, "%s{ %s words = %s(%s);%s }", each(e, v.count), type, type, in_shared(e, node, v.bytes),
        unpack_vector(e, &v));
 }
@@ -112,66 +144,17 @@ static void emit_shared_add(Emitter *e, const Node *node) {
        element(e, operands[SHARED_ENABLED]), in_shared(e, node, 4), element(e, operands[SHARED_VALUES]));
 }
 
-// ---- Copies to shared memory, which go through registers
-
-// The loop at the end of whose trip a copy can land, so that the rest of the trip hides its read. NULL if something
-// waits for it before that.
-static const Node *landing_of(const Node *copy) {
-  for (const Node *at = copy; at->region->owner; at = at->region->owner) {
-    for (const Node *later = at->next; later; later = later->next)
-      if (contains(later, OP_COPY_WAIT)) return NULL;
-    if (at->region->owner->op == OP_FOR) return at->region->owner;
-  }
-  return NULL;
-}
-
-static void start_relay(Emitter *e, const Node *copy) {
-  int id = copy->id, count = count_of(copy->operands[SHARED_OFFSETS]);
-  line(e, "uvec4 relayed%d[%d]; i32 places%d[%d]; bool due%d = false;", id, count, id, count, id);
-}
-
-static void end_relay(Emitter *e, const Node *copy) {
-  int id = copy->id;
-  line(e, "if (due%d) UNROLL for (int i = 0; i < %d; i++) shared16[u32(places%d[i]) / 16u] = relayed%d[i];", id,
-       count_of(copy->operands[SHARED_OFFSETS]), id, id);
-}
-
-static void emit_copy(Emitter *e, const Node *copy) {
-  const Node *bytes = copy->operands[COPY_BYTES];
-  int id = copy->id, count = count_of(copy->operands[SHARED_OFFSETS]);
-  if (!landing_of(copy)) start_relay(e, copy);
-  line(e, "due%d = %s;", id, element(e, copy->operands[SHARED_ENABLED]));
-  line(e, "if (due%d) UNROLL for (int i = 0; i < %d; i++) {", id, count);
-  line(e, "places%d[i] = %s;", id, shared_offset(e, copy));
-  line(e, "relayed%d[i] = read_%s(%s, %s);", id,
-       1 << min_int(bytes->range.zero_bits, 4) == VECTOR_BYTES ? "all" : "first", address_of(e, copy),
-       element(e, bytes));
-  line(e, "}");
-  if (!landing_of(copy)) end_relay(e, copy);
-}
-
-static void each_relay(Emitter *e, const Region *region, const Node *loop, void (*emit)(Emitter *e, const Node *copy)) {
-  EACH_NODE (node, region) {
-    if (node->op == OP_COPY && landing_of(node) == loop) emit(e, node);
-    for (int arm = 0; node->op == OP_IF && arm < 2; arm++) each_relay(e, node->regions[arm], loop, emit);
-  }
-}
-
-void glsl_around_trip(Emitter *e, const Node *loop, bool ends) {
-  each_relay(e, loop->regions[0], loop, ends ? end_relay : start_relay);
-}
-
 // ---- Atomics
-
-static const char *const ATOMIC_NAMES[] = {"add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"};
 
 // The bits that replace those of `x`, for an atomic that has no instruction.
 static const char *changed_bits(Emitter *e, AtomicKind kind, DType dtype) {
   static const char *const on_integers[] = {"%s + %s", "min(%s, %s)", "max(%s, %s)", "%s & %s", "%s | %s", "%s ^ %s"};
   static const char *const on_floats[] = {"%s + %s", "minimum(%s, %s)", "maximum(%s, %s)"};
+  static const char *const on_bits[] = {"soft_add(old, y)", "soft_minimum(old, y)", "soft_maximum(old, y)"};
   const char *given = to_bits(e, dtype, "y");
   if (kind == ATOMIC_CAS) return FORMAT("old == %s ? %s : old", to_bits(e, dtype, "expected"), given);
   if (kind >= ATOMIC_EXCHANGE) return given;
+  if (dtype == DTYPE_F64 && !e->l->target.f64) return on_bits[kind];
   const char *x = widened(e, dtype, from_bits(e, dtype, "old")), *y = widened(e, dtype, "y");
   return to_bits(e, dtype, narrowed(e, dtype, FORMAT((dtype_is_float(dtype) ? on_floats : on_integers)[kind], x, y)));
 }
@@ -199,7 +182,7 @@ static const char *atomic_body(Emitter *e, AtomicKind kind, DType dtype) {
 }
 
 static const char *atomic_function(Emitter *e, AtomicKind kind, DType dtype) {
-  const char *type = dtype_name(dtype), *name = FORMAT("atomic_%s_%s", ATOMIC_NAMES[kind], type);
+  const char *type = dtype_name(dtype), *name = FORMAT("atomic_%s_%s", atomic_name(kind), type);
   const char *head = FORMAT("%s %s(u64 at, %s y, %s expected)", type, name, type, type);
   if (!strstr(text_string(&e->wrappers), head))
     text_add(&e->wrappers, "%s { %s }\n", head, atomic_body(e, kind, dtype));
@@ -250,6 +233,11 @@ static void emit_product(Emitter *e, const Node *node) {
        dtype_name(node->at.dtype), sums, fragments[0], fragments[1]);
 }
 
+// Ordering the arrays too would wait for every fetch.
+static void emit_barrier(Emitter *e, const Node *node) {
+  line(e, "sync_%s();", node->thread_notes && node->thread_notes->orders_arrays ? "block" : "shared");
+}
+
 void glsl_statement(Emitter *e, const Node *node) {
   switch (node->op) {
   case OP_SHUFFLE:
@@ -258,17 +246,15 @@ void glsl_statement(Emitter *e, const Node *node) {
   case OP_ANY_REGISTER:
   case OP_LEAST_REGISTER: emit_over_registers(e, node); break;
   case OP_READ: emit_read(e, node); break;
+  case OP_FETCH: emit_fetch(e, node); break;
   case OP_WRITE: emit_write(e, node); break;
   case OP_SHARED_READ: emit_shared_read(e, node); break;
   case OP_SHARED_WRITE: emit_shared_write(e, node); break;
   case OP_SHARED_ADD: emit_shared_add(e, node); break;
-  case OP_COPY: emit_copy(e, node); break;
-  case OP_COPY_COMMIT:
-  case OP_COPY_WAIT: break; // by then they have landed
   case OP_MMA_SYNC: emit_product(e, node); break;
   case OP_UPDATE: emit_update(e, node); break;
   case OP_RECORD: emit_record(e, node); break;
-  case OP_BARRIER:
+  case OP_BARRIER: emit_barrier(e, node); break;
   case OP_SYNC_WARP:
   case OP_FENCE_DEVICE:
   case OP_RESERVE:

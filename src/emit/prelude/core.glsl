@@ -55,6 +55,7 @@ void sync_block() {
   controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared,
                  BOTH_WAYS);
 }
+void sync_shared() { controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsShared, BOTH_WAYS); }
 void sync_warp() { controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, 0, 0); }
 void fence_device() { memoryBarrier(gl_ScopeQueueFamily, gl_StorageSemanticsBuffer, BOTH_WAYS); }
 

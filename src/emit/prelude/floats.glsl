@@ -16,16 +16,22 @@ real split(real x, out i32 exponent) {
 }
 bool is_ordinary(real x) { return all(bvec2(x != 0, abs(x) < INFINITY)); }
 
-real minimum(real x, real y) {
-  return choose(any(bvec2(isnan(x), x < y)), x, choose(x == y, from_bits(bits_of(x) | bits_of(y)), y));
+// SPIR-V puts -0 below 0, and leaves NaN open.
+real minimum(real x, real y) { return choose(any(isnan(pair(x, y))), NAN, min(x, y)); }
+real maximum(real x, real y) { return choose(any(isnan(pair(x, y))), NAN, max(x, y)); }
+
+#if SOFTWARE
+real divide_quickly(real x, real y) { return x / y; }
+#else
+// By way of a root, since NVIDIA's driver gives each `/` a branch once floats are strict.
+real divide_quickly(real x, real y) {
+  real root = choose(y == 0, INFINITY, inversesqrt(abs(y)));
+  return x * root * with_sign(root, y);
 }
-real maximum(real x, real y) {
-  return choose(any(bvec2(isnan(x), x > y)), x, choose(x == y, from_bits(bits_of(x) & bits_of(y)), y));
-}
+#endif
 
 #if SOFTWARE || (FAST_MATH && !DOUBLE)
-real divide(real x, real y) { return x / y; }
-real divide_quickly(real x, real y) { return x / y; }
+real divide(real x, real y) { return divide_quickly(x, y); }
 real real_sqrt(real x) { return sqrt(x); }
 #else
 // A GPU's quotient and root may be a few places off. Their remainders are exact, and mend that.
@@ -45,10 +51,6 @@ real divide(real x, real y) {
   if (is_extreme) quotient = scaled(quotient, above - below);
   return quotient;
 }
-real divide_quickly(real x, real y) {
-  real scale = choose(abs(y) > POWER(BIAS - 1), real(0.25), choose(abs(y) < POWER(1 - BIAS), POWER(FRACTION), real(1)));
-  return x * scale / (y * scale);
-}
 real real_sqrt(real x) {
   bool tiny = x < POWER(-BIAS / 2);
   real y = x * choose(tiny, POWER(2 * (BIAS / 3)), real(1)), inverse = inversesqrt(y);
@@ -58,6 +60,18 @@ real real_sqrt(real x) {
   return choose(x < 0, NAN, choose(is_ordinary(x), root, x));
 }
 #endif
+
+// Where subnormals are lost, a quotient that would be one is made larger, since its floor may be -1.
+real floor_of_quotient(real x, real y) {
+  bool tiny = all(bvec3(SUBNORMALS == 0, abs(x) < 4, abs(x) * POWER(FRACTION + 2) < abs(y)));
+  return floor(divide(x * choose(tiny, POWER(FRACTION + 1), real(1)), y));
+}
+
+// Lavapipe's roundEven takes the ties of f64 towards 0.
+real real_round(real x) {
+  real whole = with_sign(abs(x) + POWER(FRACTION) - POWER(FRACTION), x);
+  return EITHER(roundEven(x), choose(abs(x) < POWER(FRACTION), whole, x));
+}
 
 real real_rsqrt(real x) {
   real inverse = EITHER(inversesqrt(x), divide(real(1), real_sqrt(x)));

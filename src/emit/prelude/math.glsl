@@ -74,11 +74,9 @@ real real_exp2(real x) { return exp2(x); }
 #elif !DOUBLE && !SOFTWARE
 // A GPU's own exp2 is good near 0, but gives no subnormals.
 real real_exp(real x) {
-  x = limited(x, EXP_LIMIT);
-  real shifted = fma(x, real(LOG2_E), 12582912.0), n = shifted - 12582912.0; // whose last bits are n
-  i32 high = i32(bits_of(shifted)) >> 1, low = i32(bits_of(shifted)) - high;
-  real near = exp2(fma(x, 1.925963e-08, fma(x, real(LOG2_E), -n)));
-  return near * POWER(high) * POWER(low);
+  const real offset = 12582912.0 + BIAS; // a sum with it is whole, and ends in the exponent bits of a power
+  real shifted = fma(clamp(x, -87.0, 87.0), real(LOG2_E), offset), n = shifted - offset;
+  return exp2(fma(x, 1.925963e-08, fma(x, real(LOG2_E), -n))) * from_bits(bits_of(shifted) << FRACTION);
 }
 real real_exp2(real x) {
   real power = exp2(x * choose(x < -126, 0.5, 1.0));
@@ -115,11 +113,11 @@ real half_exp(real x) {
 real real_sinh(real x) {
   if (abs(x) > FAR) return with_sign(half_exp(abs(x)), x);
   real above = real_expm1(abs(x));
-  return with_sign(0.5 * (above + divide_quickly(above, above + 1)), x);
+  return with_sign(0.5 * (above + divide(above, above + 1)), x);
 }
 real real_cosh(real x) {
   real rising = half_exp(abs(x));
-  return rising + divide_quickly(real(0.25), rising);
+  return rising + divide(real(0.25), rising);
 }
 #if DOUBLE
 real real_tanh(real x) {

@@ -90,8 +90,9 @@ f32 round_to_odd(f64 x) {
   if (bits << 1 == 0xff000000u && bits_of(x) << 1 != 0xffe0000000000000ul) bits--;
   return from_bits(bits | u32(rest != 0));
 }
+i32 top_bit(u64 x) { return x >> 32 != 0 ? 32 + findMSB(u32(x >> 32)) : findMSB(u32(x)); }
 f32 integer_to_odd(u64 x) {
-  i32 cut = max((x >> 32 != 0 ? 32 + findMSB(u32(x >> 32)) : findMSB(u32(x))) - 23, 0);
+  i32 cut = max(top_bit(x) - 23, 0);
   return f32(u32(x >> cut) | u32(x >> cut << cut != x)) * from_bits(u32(127 + cut) << 23);
 }
 f32 integer_to_odd(i64 x) { return choose(x < 0, -1.0, 1.0) * integer_to_odd(magnitude(x)); }

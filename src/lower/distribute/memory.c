@@ -322,9 +322,17 @@ Shared distribute_copy(Distributor *d, const Node *read) {
                                     : reach_of_indexed(d, read, &layout, &vectors.registers, true);
   Layout offsets = {linear_compose(&shared.offsets, &vectors.registers),
                     linear_compose(&shared.offsets, &vectors.threads)};
-  Node *copy = ir_node(b, OP_COPY, (Type){0}, &(Attributes){.index = access_array(read)},
-                       OPERANDS(shared.base, shared_offsets(d, &shared, &offsets), is_owner(d, &layout), reach.offsets,
-                                ir_select(b, reach.inside, bytes, ir_integer(b, 0))));
+  Node *places = shared_offsets(d, &shared, &offsets), *owner = is_owner(d, &layout);
+  bytes = ir_select(b, reach.inside, bytes, ir_integer(b, 0));
+  Attributes array = {.index = access_array(read)};
+  if (d->l->target.relayed_copies) {
+    Type type = register_type(DTYPE_U32, VECTOR_BYTES / 4 << vectors.registers.count);
+    Node *words = ir_node(b, OP_FETCH, type, &array, OPERANDS(reach.offsets, bytes));
+    note_thread(d->l, words)->copied = read;
+    statement(b, OP_SHARED_WRITE, OPERANDS(shared.base, places, owner, words));
+    return shared;
+  }
+  Node *copy = ir_node(b, OP_COPY, (Type){0}, &array, OPERANDS(shared.base, places, owner, reach.offsets, bytes));
   Node *commit = statement(b, OP_COPY_COMMIT, 0, NULL), *wait = statement(b, OP_COPY_WAIT, OPERANDS(shared.base));
   *note_thread(d->l, copy) = (ThreadNotes){.copied = read, .commit = commit, .wait = wait};
   return shared;

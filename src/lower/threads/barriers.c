@@ -85,6 +85,11 @@ static void add(Lowering *l, Pending *pending, PendingAccess access) {
   PUSH(l->arena, *pending, access);
 }
 
+static void settle(Lowering *l, Pending *pending, Node *barrier) {
+  for (int i = 0; i < pending->count; i++) note_thread(l, barrier)->orders_arrays |= !pending->items[i].buffer;
+  pending->count = 0;
+}
+
 static Pending place_in_region(Lowering *l, Region *region, const Pending *entry, bool again);
 
 // The second walk is for what one iteration leaves to the next. A loop that is met `again`, in the second walk of one
@@ -103,14 +108,15 @@ static Pending place_in_region(Lowering *l, Region *region, const Pending *entry
   Pending pending = {0};
   for (int i = 0; i < entry->count; i++) PUSH(l->arena, pending, entry->items[i]);
   EACH_NODE (node, region) {
-    if (node->op == OP_BARRIER || node->op == OP_EXIT) {
+    if (node->op == OP_BARRIER) {
+      settle(l, &pending, node);
+    } else if (node->op == OP_EXIT) {
       pending.count = 0;
     } else if (node->op == OP_SYNC_WARP) {
       continue; // it may end a branch that only some warps take
     } else if (pending.count > MOST_PENDING || (pending.count && must_wait(l, &pending, node))) {
       Builder b = ir_before(l->kernel, node);
-      statement(&b, OP_BARRIER, 0, NULL);
-      pending.count = 0;
+      settle(l, &pending, statement(&b, OP_BARRIER, 0, NULL));
     }
     PendingAccess access;
     for (int base = -1; base < node->operand_count && node->op != OP_COPY; base++)

@@ -42,6 +42,7 @@ static void add_for_node(Lowering *l, const Node *node) {
   case OP_NUM_BLOCKS: add(l, PARAMETER_NUM_BLOCKS, 0, at->axis); break;
   case OP_FILTER: add(l, PARAMETER_TEXTURE, at->index, 0); break;
   case OP_READ:
+  case OP_FETCH:
   case OP_WRITE:
   case OP_UPDATE:
   case OP_COPY: add(l, PARAMETER_DATA, at->index, 0); break;

@@ -8,8 +8,8 @@
 // ---- Quotients
 //
 // An exact f32 division is ten instructions and a branch. Where an operand is already an inexact result, and the
-// quotient is only multiplied and then rounded to 16 bits or fewer, one that is right to two places in the last is as
-// good: its error is under a thousandth of that rounding's. A divisor that many elements share is inverted once.
+// quotient is only multiplied and then rounded to 16 bits or fewer, one that is right to a few places in the last is as
+// good: its error is about a thousandth of that rounding's. A divisor that many elements share is inverted once.
 
 static Node *f32_constant(Builder *b, double value) { return ir_constant(b, DTYPE_F32, (Scalar){.f = value}); }
 

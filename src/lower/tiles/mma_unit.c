@@ -6,7 +6,8 @@
 
 static const char *tensor_core_obstacle(const Lowering *l, const Node *mma) {
   DType input = input_of(mma);
-  if (!l->target.mma_sync) return "gputile uses them from sm_80 on";
+  if (!l->target.mma_sync)
+    return l->target.relayed_copies ? "gputile uses none on this device" : "gputile uses them from sm_80 on";
   if (input != DTYPE_F16 && !(input == DTYPE_BF16 ? l->target.bf16_mma : l->target.other_mma))
     return "on this device gputile has none for that dtype; convert both operands to f16";
   if (input == DTYPE_F32 && !mma->at.tf32)
