@@ -29,7 +29,7 @@ from table import HEADER, ROWS, Line
 
 FAMILY_NAMES = (
     "memory matmul attention pictures applications costs streams arrays array_sweep library cpu fusion gpt2 llama "
-    "conv attention_options backward sparse complex fft training"
+    "conv attention_options backward sparse complex fft training vulkan"
 ).split()
 FAMILIES = {name: importlib.import_module(f"rows_{name}") for name in (FAMILY_NAMES if triton else ["cpu", "fusion"])}
 

@@ -1,11 +1,11 @@
--- Times the same work on one NVIDIA GPU through CUDA and through Vulkan, and prints a Markdown table.
---   GPUTILE_ARCH=sm_90 build/gputile bench/vulkan.lua [PATTERN]
--- That setting has CUDA use mma.sync on an H100, as Vulkan does. A row is timed only if its two results agree.
+-- Times the same work on one NVIDIA GPU through CUDA and through Vulkan, for rows_vulkan.py.
+--   gputile bench/vulkan.lua GROUP
+-- Each line has a case's name and its two times in seconds, with tabs. A case is timed only if its results agree.
 local gpu = require "gpu"
 package.path = arg[0]:match "^(.-)[^/]*$" .. "../examples/?.lua;" .. package.path
 
 local DEVICES = { "cuda:0", "vulkan:0" }
-local SIDE, RUNS, LAUNCHES = 8192, 400, 500
+local SIDE, ROUNDS, RUNS, LAUNCHES = 8192, 3, 100, 500
 
 local function random(shape, dtype) return gpu.randn(shape):astype(dtype or "f32") end
 
@@ -110,62 +110,62 @@ local function add(a, b, out) return gpu.map(plus, a, b, { out = out }) end
 local function matmul(a, b, out) return gpu.matmul(a, b, { out = out }) end
 local swiglu = gpu.fuse(function(x, weight) return x * gpu.sigmoid(x) * weight end)
 
-local ROWS = {
-  { "add, f32", on_matrices("f32", SIDE, add) },
-  { "add, bf16", on_matrices("bf16", SIDE, add) },
-  { "tanh, f32", on_rows("f32", function(x) return x:tanh() end) },
-  { "transpose, f32", on_rows("f32", function(x) return x:transpose():clone() end) },
-  { "sum of rows, f32", on_rows("f32", function(x) return x:sum(2) end) },
-  { "sum of columns, f32", on_rows("f32", function(x) return x:sum(1) end) },
-  { "cumsum of all, f32", on_rows("f32", function(x) return x:cumsum() end) },
-  { "softmax, f32", on_rows("f32", function(x) return gpu.softmax(x) end) },
-  { "softmax, f16", on_rows("f16", function(x) return gpu.softmax(x) end) },
-  { "layer norm, bf16", on_rows("bf16", function(x, weight) return gpu.layer_norm(x, weight, weight) end) },
-  { "fused SwiGLU, bf16", on_rows("bf16", swiglu) },
-  { "stencil, f32", stencil },
-  { "matmul 4096, f16", on_matrices("f16", 4096, matmul) },
-  { "matmul 4096, bf16", on_matrices("bf16", 4096, matmul) },
-  { "matmul 4096, f32", on_matrices("f32", 4096, matmul) },
-  { "attention 64, f16", attention(64) },
-  { "attention 128, f16", attention(128) },
-  { "Llama's step, bf16", llama },
-  { "launch, on the host", launch, timer = host_seconds },
-  { "launch, on the device", launch },
+local GROUPS = {
+  memory = {
+    { "add, f32", on_matrices("f32", SIDE, add) },
+    { "add, bf16", on_matrices("bf16", SIDE, add) },
+    { "tanh, f32", on_rows("f32", function(x) return x:tanh() end) },
+    { "transpose, f32", on_rows("f32", function(x) return x:transpose():clone() end) },
+    { "sum of rows, f32", on_rows("f32", function(x) return x:sum(2) end) },
+    { "sum of columns, f32", on_rows("f32", function(x) return x:sum(1) end) },
+    { "cumsum of all, f32", on_rows("f32", function(x) return x:cumsum() end) },
+    { "softmax, f32", on_rows("f32", function(x) return gpu.softmax(x) end) },
+    { "softmax, f16", on_rows("f16", function(x) return gpu.softmax(x) end) },
+    { "layer norm, bf16", on_rows("bf16", function(x, weight) return gpu.layer_norm(x, weight, weight) end) },
+    { "fused SwiGLU, bf16", on_rows("bf16", swiglu) },
+    { "stencil, f32", stencil },
+  },
+  products = {
+    { "matmul 4096, f16", on_matrices("f16", 4096, matmul) },
+    { "matmul 4096, bf16", on_matrices("bf16", 4096, matmul) },
+    { "matmul 4096, f32", on_matrices("f32", 4096, matmul) },
+    { "attention 64, f16", attention(64) },
+    { "attention 128, f16", attention(128) },
+  },
+  llama = {
+    { "Llama's step, bf16", llama },
+  },
+  launch = {
+    { "launch, on the host", launch, timer = host_seconds },
+    { "launch, on the device", launch },
+  },
 }
 
-local function measure(row)
-  local runs, results, seconds = {}, {}, {}
+local function measure(case)
+  local runs, results, seconds = {}, {}, { math.huge, math.huge }
   for i, device in ipairs(DEVICES) do
     gpu.use(device)
     gpu.seed(1)
-    runs[i] = row[2]()
+    runs[i] = case[2]()
     results[i] = runs[i]():to(DEVICES[1])
   end
   gpu.use(DEVICES[1])
   local expected, got = results[1]:astype "f32", results[2]:astype "f32"
   local off = (got - expected):abs():max() / expected:abs():max()
   if off ~= off or off > (results[1].dtype == "f32" and 1e-4 or 3e-2) then
-    error(("the results differ by %g"):format(off), 0)
+    error(("%s: the results differ by %g"):format(case[1], off), 0)
   end
-  for i, device in ipairs(DEVICES) do
-    gpu.use(device)
-    seconds[i] = (row.timer or gpu.time)(runs[i])
+  for _ = 1, ROUNDS do
+    for i, device in ipairs(DEVICES) do
+      gpu.use(device)
+      seconds[i] = math.min(seconds[i], (case.timer or gpu.time)(runs[i]))
+    end
   end
-  return ("%.1f | %.1f | %.2f"):format(seconds[1] * 1e6, seconds[2] * 1e6, seconds[1] / seconds[2])
+  return table.unpack(seconds)
 end
 
-local all_ran = true
-for _, device in ipairs(DEVICES) do
-  print(("%s: %s, %s"):format(device, gpu.device(device).name, gpu.device(device).arch))
+for _, case in ipairs(assert(GROUPS[arg[1]], "the argument must be memory, products, llama or launch")) do
+  print(case[1], measure(case))
+  io.flush()
+  collectgarbage()
 end
-print "\n| Work | CUDA, us | Vulkan, us | Vulkan's share of the speed |\n|---|--:|--:|--:|"
-for _, row in ipairs(ROWS) do
-  if row[1]:find(arg[1] or "") then
-    local ran, text = pcall(measure, row)
-    print(("| %s | %s |"):format(row[1], text))
-    io.flush()
-    all_ran = all_ran and ran
-    collectgarbage()
-  end
-end
-os.exit(all_ran, true)
