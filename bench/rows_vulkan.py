@@ -21,7 +21,8 @@ def timed(contest, group):
 
 
 def share(name, cuda, vulkan, least):
-    return Line(f"vulkan, {name}", cuda / vulkan, f"x {PEER}", least and at_least(least), config=f"{vulkan * 1e6:.0f} us")
+    took = f"{vulkan * 1e6:.0f} us"
+    return Line(f"vulkan, {name}", cuda / vulkan, f"x {PEER}", least and at_least(least), config=took)
 
 
 @row("vulkan-memory", "vulkan")
