@@ -106,6 +106,14 @@ def start_from_bundle(contest):
         return [start_line(contest.row.name, ours, folder, 30)]
 
 
+@row("call", "costs")
+def call(_):
+    flags = f"-I{BENCH.parent / 'src'}", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lgputile"
+    with tempfile.TemporaryDirectory() as folder:
+        plain, lending = map(float, output(build(COSTS / "call.c", folder, *flags)).split())
+    return [Line("call", plain, "us", at_most(2)), Line("call, with an array", lending, "us", at_most(2))]
+
+
 @row("require", "costs")
 def require(_):
     command = os.environ.get("LUA", "lua5.4"), COSTS / "require.lua"
