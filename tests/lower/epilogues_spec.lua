@@ -62,6 +62,7 @@ support.each_device("the result of a product", function()
   end
 
   it("is added without the loss of subnormal numbers", function()
+    if support.lacks "subnormals" then return pending "the device does not keep them" end
     local LEAST = 2.0 ^ -149
     local a, b = gpu.ones({ T, T }, "bf16"), gpu.ones({ T, T }, "bf16")
     for _, factor in ipairs { 0.0, LEAST, 2.0 ^ -100, 0.5 } do
