@@ -211,21 +211,59 @@ support.each_gpu("the distinct elements of a long array", function()
     same(want, got)
   end
 
-  it("are found among whole numbers in a short range, also at the limits", function()
-    check("f32", function() return math.random(-90000, 200000) end)
-    check("f32", function() return 2.0 ^ 25 + 4 * math.random(50) end)
+  it("are found among floats, and among integers at the limits", function()
+    check("f32", function() return math.random(-900, 2000) * 0.37 + 1000 end, -math.huge)
     check("i64", function() return math.mininteger + math.random(0, 99) end)
     check("i64", function() return math.maxinteger - math.random(0, 99) end)
   end)
 
-  it("are found where one element suits no table", function()
-    for _, special in ipairs { 2.5, math.huge, -6e4 } do
-      check("f16", function() return special == math.huge and special or math.random(9) end, special)
-    end
-    local zeros = gpu.full(LENGTH, -0.0, "f16")
+  it("are found where one element suits no bitmap", function()
+    local zeros = gpu.full(LENGTH, -0.0, "f32")
     same({ -math.huge }, 1 / zeros:unique())
     zeros[7] = plain.NAN
     same({ 0, plain.NAN }, zeros:unique())
+  end)
+end)
+
+-- Only a GPU's long arrays go by a bitmap, but its kernels run anywhere.
+plain.on_cpu("a bitmap of keys", function()
+  local mapped = require "gpu.library.distinct"
+  local function drawn(dtype, any, last)
+    return plain.array({ 2500 }, dtype, function(i) return i == 2500 and last or any() end)
+  end
+  local function check(x) same(distinct(x:totable()), mapped(x, false)) end
+  local function stamp() return 1700000001 + math.random(-5000, 5000) end
+
+  it("gives the distinct elements of any dtype and stride", function()
+    for _, dtype in ipairs { "i8", "u16", "i32", "u64", "bf16", "f8e4m3", "f64" } do
+      check(drawn(dtype, function() return math.random(dtype:find "u" and 0 or -99, 99) end):flip(1))
+    end
+    same({ false, true }, mapped(gpu.array { true, false, true }, false))
+    check(drawn("i32", function() return math.random(65500, 65600) end, -0x80000000))
+    check(drawn("u32", function() return math.random(0, 9) end, 0xFFFFFFFF))
+    check(gpu.arange(70000, 1, -1, "i32"))
+    check(drawn("f64", stamp))
+    check(drawn("i64", stamp, 1 << 30))
+  end)
+
+  it("merges NaNs, or leaves them to a sort", function()
+    for _, dtype in ipairs { "f32", "f64" } do
+      local x = gpu.array({ plain.NAN, 2.5, -plain.NAN, math.huge, 2.5 }, { dtype = dtype })
+      same({ 2.5, math.huge, plain.NAN }, mapped(x, false))
+      assert.is_nil(mapped(x, true))
+    end
+  end)
+
+  it("refuses what its keys cannot hold, and keys that lie far apart", function()
+    for _, last in ipairs { 1700000001.5, plain.NAN, 1e10, -0.0 } do
+      assert.is_nil(mapped(drawn("f64", stamp, last), false))
+    end
+    assert.is_nil(mapped(drawn("f64", function() return 0.5 end, 0.1), false))
+    assert.is_nil(mapped(gpu.array({ math.maxinteger, math.mininteger }, { dtype = "i64" }), false))
+    assert.is_nil(mapped(gpu.array({ math.mininteger, math.maxinteger }, { dtype = "i64" }), false))
+    assert.is_nil(mapped(drawn("i64", stamp, 1 << 40), false))
+    assert.is_nil(mapped(drawn("i32", function() return math.random(-1 << 31, 0) end), false))
+    assert.is_nil(mapped((gpu.arange(9000) << 16):astype "i32", false))
   end)
 end)
 

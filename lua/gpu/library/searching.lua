@@ -90,58 +90,9 @@ function searching.searchsorted(sorted, values, options)
   return common.deliver("searchsorted", places, options.out)
 end
 
--- ---- Labels, counts and the like are whole numbers within a short range. A table of flags orders those with no sort.
-
-local SURVEYED, FLAGGED = 4096, 1024 -- the elements of a tile
-local FEWEST_TABLED, MOST_FLAGS, FLAGS_EACH = 1 << 16, 1 << 26, 8 -- beyond these, sorting is as fast
-local SAMPLE, GLANCE = 1 << 16, 32
-
-local function has_fraction(tile) return (tile:trunc():ne(tile) | tile:eq(0) & tile:signbit()):any() end
-
--- Raises `bounds` to the greatest element and the complement of the least. One that no i64 stands for, bit for bit,
--- counts as both of the limits.
-local survey = gpu.kernel(function(bounds, x)
-  local is_float = operands.is_float(x.dtype)
-  local function load(i, side)
-    local tile = x:load(i, side, { pad = x[1] })
-    return is_float and x.dtype ~= "f64" and tile:astype "f32" or tile
-  end
-  -- Measurements show at once what they are, and the first block is then enough.
-  if is_float and gpu.bid(1) > 1 and has_fraction(load(1, GLANCE)) then return end
-  local tile = load(gpu.bid(1), SURVEYED)
-  local is_odd = is_float and has_fraction(tile)
-  local ends = gpu.stack { tile:max(), tile:min() }
-  local whole = ends:astype "i64"
-  is_odd = whole:ne(ends):any() | is_odd
-  bounds:atomic_max(gpu.arange(2), gpu.where(is_odd, math.maxinteger, whole ~ gpu.arange(0, -1, -1)))
-end, { name = "survey" })
-
--- Writes to one place would queue up, so a flag that is seen to be set is left alone.
-local set_flags = gpu.kernel(function(flags, x, least)
-  local offsets = (x:load(gpu.bid(1), FLAGGED, { pad = x[1] }):astype "i64" - least):astype "u32"
-  local indices = groups.indices(offsets)
-  flags = groups.bounded(flags)
-  flags:scatter(indices, true, { mask = ~flags:gather(indices, { pad = 0 }), outside = "drop" })
-end, { name = "set_flags" })
-
--- The distinct elements in order, or nil if they do not suit a table.
----@param x gpu.Array of rank 1
----@return gpu.Array?
-local function distinct_by_table(x)
-  local bounds <close> = gpu.full(2, math.mininteger, { dtype = "i64", device = x.device })
-  survey:launch(gpu.cdiv(#x, SURVEYED), bounds, x)
-  local greatest, complement = table.unpack(bounds:totable())
-  local least = ~complement
-  if not math.ult(greatest - least, math.min(FLAGS_EACH * #x, MOST_FLAGS)) then return nil end
-  local flags <close> = gpu.zeros(greatest - least + 1, { dtype = "bool", device = x.device })
-  -- A sample goes first. Or else all the threads that start together would find the commonest flags unset.
-  for _, part in ipairs { x:slice(1, 1, -1, #x // SAMPLE | 1), x } do
-    set_flags:launch(gpu.cdiv(#part, FLAGGED), flags, part, least)
-  end
-  return masks.compacted(flags, nil, least, x.dtype)
-end
-
 -- ---- The unique functions
+
+local FEWEST_MAPPED = 1 << 16 -- fewer elements are sorted as fast
 
 -- By the real parts and then the imaginary, with NaN last.
 local function sort_complex(z)
@@ -177,10 +128,10 @@ for _, name in ipairs { "unique", "unique_values", "unique_counts", "unique_inve
       operands.fail(name, "it takes one array: for counts or indices use unique_counts, unique_inverse or unique_all")
     end
     local line = common.flat(operands.array(name, x))
-    local may_table = (name == "unique" or name == "unique_values") and x.device ~= "cpu" and x.size >= FEWEST_TABLED
-    may_table = may_table and not marks.of(x) and not operands.is_complex(x)
-    local tabled = may_table and distinct_by_table(x.dtype == "bool" and line:astype "u8" or line)
-    if tabled then return common.as(tabled, x.dtype) end
+    local may_map = (name == "unique" or name == "unique_values") and x.device ~= "cpu" and x.size >= FEWEST_MAPPED
+    may_map = may_map and not marks.of(x) and not operands.is_complex(x)
+    local mapped = may_map and require "gpu.library.distinct"(line, name == "unique_values")
+    if mapped then return mapped end
     local sorted, order, is_first = runs(name, line)
     local _ <close> = sorted
     local values = masks.compacted(is_first, sorted)
