@@ -1,6 +1,6 @@
 -- Batches of small matrices, of which one block multiplies many.
 local core = require "gpu.core"
-local covering = require("gpu.arrays.large.groups").covering
+local covering = require "gpu.arrays.covering"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
 local gpu = require "gpu"
 
@@ -36,7 +36,7 @@ local kernel, cpu_kernel = gpu.kernel(multiply, { name = "small_matmul" }), cpu_
 ---@return boolean
 function small.suits(m, n, k, batch)
   if batch < LEAST_BATCH or k == 0 or k > LONGEST_SUM or math.max(m, n) > LONGEST_SIDE then return false end
-  return covering(m, LONGEST_SIDE) * covering(n, LONGEST_SIDE) <= LARGEST_RESULT
+  return covering(m, 1, LONGEST_SIDE) * covering(n, 1, LONGEST_SIDE) <= LARGEST_RESULT
 end
 
 -- With one axis for the whole batch of `c`. That is a copy only where a view cannot be.
@@ -65,8 +65,8 @@ function small.multiply(a, b, c, sums, tf32)
     local count = cpu_tiles.rest(#c, cpu_tiles.AREA, math.max(m * n, m * k, k * n))
     return cpu_kernel({ m, n, k }):launch(gpu.cdiv(#c, count), a, b, c, count, m, n, k, a.shape[3] > k, sums, tf32)
   end
-  local rows, columns = covering(c.shape[2], LONGEST_SIDE), covering(c.shape[3], LONGEST_SIDE)
-  local depth = covering(a.shape[3], DEEPEST)
+  local rows, columns = covering(c.shape[2], 1, LONGEST_SIDE), covering(c.shape[3], 1, LONGEST_SIDE)
+  local depth = covering(a.shape[3], 1, DEEPEST)
   local count = math.max(AREA // math.max(rows * columns, rows * depth, depth * columns), 1)
   local grid = { gpu.cdiv(#c, count), warps = WARPS }
   kernel:launch(grid, a, b, c, count, rows, columns, depth, a.shape[3] > depth, sums, tf32)

@@ -3,8 +3,8 @@
 -- The k-th key is found a byte at a time, from the highest. Each pass counts the next digits of the keys that agree
 -- with it so far. Then every tile counts its keys that are less and equal, and from a scan of those packs its share.
 local core = require "gpu.core"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
-local groups = require "gpu.arrays.large.groups"
 local order = require "gpu.tile.order"
 
 local selecting = {}
@@ -148,7 +148,7 @@ function selecting.kth(x, k)
   local out = gpu.empty({ 3, outer, 1, inner }, { dtype = x.dtype, device = x.device })
   if out.size == 0 then return out[1] end
   local held = HELD // (core.element_bytes[x.dtype] == 8 and 2 or 1)
-  local side = math.max(groups.covering(length, length), 4)
+  local side = math.max(covering(length, 1, length), 4)
   local sharers = math.max(side // held, 1)
   x = x:permute { 1, 3, 2 }
   if sharers <= LANES then

@@ -3,6 +3,7 @@
 -- each run to where the counts of all tiles say that it belongs. topk first drops what it does not want.
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
 local lines = require "gpu.arrays.lines"
@@ -328,7 +329,7 @@ local function sort_folded(to, from, descending, longest)
   end
   if length > TILE then return sort_across_tiles(to, from, descending, longest) end
   -- Powers of four share more variants, and powers of two waste less.
-  local side = from.values.size < MANY_ELEMENTS and side_for(length, 16, TILE) or groups.covering(length, TILE)
+  local side = from.values.size < MANY_ELEMENTS and side_for(length, 16, TILE) or covering(length, 1, TILE)
   sort_within_tiles(to, from, side, descending, nil)
 end
 

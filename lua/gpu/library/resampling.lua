@@ -2,6 +2,7 @@
 -- is read from memory once, and nothing padded or half resized is stored.
 local core = require "gpu.core"
 local cpu_tiles = require "gpu.arrays.cpu.tiles"
+local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local groups = require "gpu.arrays.large.groups"
 local marks = require "gpu.arrays.marks"
@@ -25,7 +26,7 @@ local FEWEST_COLUMNS, MOST_COLUMNS, AREA = 32, 256, 8 * THREADS -- of a tile of 
 
 -- The longest side up to `most` that wastes little.
 local function side_for(extent, least, most)
-  local side = groups.covering(extent, most)
+  local side = covering(extent, 1, most)
   while side > least and gpu.cdiv(extent, side) * side > 1.2 * extent do
     side = side // 2
   end
@@ -61,7 +62,7 @@ local function rows_and_columns(out, x)
     origin = origin - math.min(strides[axis], 0) * (x.shape[axis] - 1)
   end
   local rows, columns = groups.new(lists[1], 1), groups.new(lists[2], 1)
-  local height = groups.covering(rows.size, AREA // side_for(columns.size, FEWEST_COLUMNS, MOST_COLUMNS))
+  local height = covering(rows.size, 1, AREA // side_for(columns.size, FEWEST_COLUMNS, MOST_COLUMNS))
   local counts = { gpu.cdiv(rows.size, height), gpu.cdiv(columns.size, AREA // height) }
   local shape = { height, AREA // height }
   return { shape = shape, counts = counts, groups = { rows, columns }, strides = strides, origin = origin }

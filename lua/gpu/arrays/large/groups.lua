@@ -2,7 +2,6 @@
 -- a tile as well as a long one does, whatever their strides. A kernel turns each position into a digit for each axis,
 -- and the digits into offsets, by which it gathers from the array's span: all of its memory as one axis.
 local core = require "gpu.core"
-local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
 local op = require "gpu.intrinsics"
 
@@ -29,12 +28,6 @@ end
 ---@param x gpu.Array
 ---@return boolean
 function groups.can_reach(x) return x.size <= LONGEST_SPAN and core.span(x).size <= LONGEST_SPAN end
-
--- The least power of two that covers the extent, or `most` if that is less.
----@param extent integer
----@param most integer
----@return integer
-function groups.covering(extent, most) return covering(extent, 1, most) end
 
 -- A function that calls `plan` once for each key, since planning takes longer than a launch.
 ---@param plan fun(...): table|false
