@@ -60,7 +60,7 @@ end
 local count_by_pixel = gpu.kernel(function(bodies, counts, T)
   local i = gpu.bid(1)
   local function pixel(axis) return math.floor((bodies[axis]:load(i, T) / 3 + 0.5) * PIXELS) + 1 end
-  counts:atomic_add({ pixel(2), pixel(1) }, 1, { mask = bodies[1]:inside(i, T) })
+  counts:atomic_add({ pixel(2), pixel(1) }, 1, { mask = bodies[1]:inside(i, T), outside = "drop" })
 end)
 
 local function glow(count, exposure, tint) return 1 - gpu.exp(-count * exposure * tint) end

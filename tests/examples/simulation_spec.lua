@@ -34,6 +34,12 @@ support.each_device("the simulations", function()
     end, 1e-5)
   end)
 
+  it("draw the bodies in the picture, and leave out those that have flown off", function()
+    local bodies = gpu.zeros { 7, 3 }
+    bodies[1][2], bodies[2][3] = 1.6, -40
+    assert.equal(1, dofile("examples/simulation/nbody.lua").draw(bodies):max(3):gt(0):sum())
+  end)
+
   it("move bodies as plain Lua does", function()
     local nbody, count = dofile "examples/simulation/nbody.lua", 150
     compare(nbody, { 7, count }, function() return math.random() end, function(bodies, row, i)
