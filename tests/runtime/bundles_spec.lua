@@ -83,8 +83,12 @@ describe("a bundle", function()
   )
 
   it("is loaded by gpu.bundle, even after the GPU was passed over", function()
-    local source = 'print(#gpu.devices()) gpu.bundle "app.kernels" print(sum(5), gpu.device().id, gpu.info())'
-    assert.matches("^1\n10.0\tcuda:0\t.*bundle +8 kernels, for sm_80:108,sm_90a:132", (run(HIDDEN .. "$G $S", source)))
+    local source = 'print(gpu.devices()[1].id:find "cuda") gpu.bundle "app.kernels" '
+      .. "print(sum(5), gpu.device().id, gpu.info())"
+    assert.matches(
+      "^nil\n10.0\tcuda:0\t.*bundle +8 kernels, for sm_80:108,sm_90a:132",
+      (run(HIDDEN .. "$G $S", source))
+    )
   end)
 
   it("counts once, however often it is loaded", function()
