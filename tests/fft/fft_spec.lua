@@ -63,6 +63,11 @@ support.each_device("gpu.fft", function(device)
     end
   end)
 
+  it(
+    "transforms a long line with a large prime factor, which takes the largest kernels",
+    function() check("fft", random({ 1, 8 * 11549 }, "c64"), nil, 9001) end
+  )
+
   it("transforms real and Hermitian lines of even, odd and prime lengths", function()
     for _, n in ipairs(some({ 120, 41 }, { 45, 74, 256 })) do
       for _, name in ipairs { "rfft", "ihfft" } do
