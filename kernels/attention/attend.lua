@@ -1,7 +1,7 @@
 -- Plans and launches attention, on arguments that have been checked and a result that is not empty.
-local blocks = require "gpu.kernels.attention.blocks"
 local gpu = require "gpu"
 local kernels = require "gpu.kernels.attention.kernels"
+local operands = require "gpu.arrays.operands"
 local plans = require "gpu.kernels.attention.plans"
 
 local by_tiles, one_query, join_parts = kernels.by_tiles, kernels.one_query, kernels.join_parts
@@ -12,7 +12,7 @@ local LOG2E = 1 / math.log(2)
 ---@param q gpu.Array
 ---@return table
 local function empty_parts(plan, q)
-  local like, parts = { dtype = blocks.sums_for(q), device = q.device }, { count = plan.parts }
+  local like, parts = { dtype = operands.working_float(q), device = q.device }, { count = plan.parts }
   for n, width in ipairs { 1, 1, plan.value_width } do
     parts[n] = gpu.empty({ plan.grid[3], plan.grid[2], plan.all_rows, width }, like)
   end

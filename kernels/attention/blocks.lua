@@ -9,10 +9,6 @@
 -- `fusion` is for an epilogue, as fused.lua describes it. `out` is then the first of its results.
 local gpu = require "gpu"
 
----@param q gpu.Array
----@return string
-local function sums_for(q) return q.dtype == "f64" and "f64" or "f32" end
-
 -- The quotient and remainder of small numbers, for which 32 bits are much faster.
 local function divide(x, y)
   x, y = gpu.astype(x, "u32"), gpu.astype(y, "u32")
@@ -97,7 +93,6 @@ local function partial_sums(p, lanes)
 end
 
 return {
-  sums_for = sums_for,
   divide = divide,
   clamp_length = clamp_length,
   share_of = share_of,

@@ -4,6 +4,7 @@ local blocks = require "gpu.kernels.attention.blocks"
 local gpu = require "gpu"
 local kernels = require "gpu.kernels.attention.kernels"
 local masks = require "gpu.kernels.attention.masks"
+local operands = require "gpu.arrays.operands"
 local pages = require "gpu.kernels.attention.pages"
 local steps = require "gpu.kernels.attention.steps"
 
@@ -60,7 +61,7 @@ end
 ---@param walk gpu.AttentionSteps
 ---@param extras gpu.AttentionExtras
 return gpu.kernel(function(q, k, v, out, parts, walk, extras, late, early, D, DV, lanes, fusion)
-  local TM, TN, group, mask, sums = walk.TM, walk.TN, walk.group, extras.mask, blocks.sums_for(q)
+  local TM, TN, group, mask, sums = walk.TM, walk.TN, walk.group, extras.mask, operands.working_float(q)
   local b = blocks.share_of(0, parts)
   local count, lists = steps.keys_in_use(walk, b), mask and mask.lists
   local first_step, last_step = steps.range(walk, count)

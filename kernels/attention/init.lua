@@ -1,7 +1,6 @@
 -- gpu.attention(q, k, v, options?), on arrays of {batch, heads, length, width}. Several heads of q may share one of k
 -- and v. A query that sees no key gives zeros.
 local attend = require "gpu.kernels.attention.attend"
-local blocks = require "gpu.kernels.attention.blocks"
 local gpu = require "gpu"
 local operands = require "gpu.arrays.operands"
 
@@ -129,7 +128,7 @@ return function(q, k, v, options, surplus)
     if out.size > 0 then attend(q, k, v, out, shape, keys, options) end
     return operands.deliver(out, outs[1])
   end
-  local rows, sums = { shape[1], shape[2], shape[3] }, blocks.sums_for(q)
+  local rows, sums = { shape[1], shape[2], shape[3] }, operands.working_float(q)
   local logsumexp = operands.result("attention", outs[2], rows, sums, q, k, v, length, mask, bias, pages, outs[1])
   if out.size > 0 then
     attend(q, k, v, out, shape, keys, options, nil, logsumexp:unsqueeze(4))

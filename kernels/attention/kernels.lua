@@ -2,9 +2,10 @@
 -- relative to it: of the weights, and of the weighted values.
 local blocks = require "gpu.kernels.attention.blocks"
 local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
 
 local kernels = {}
-local cdiv, divide, sums_for = gpu.cdiv, blocks.divide, blocks.sums_for
+local cdiv, divide, working_float = gpu.cdiv, blocks.divide, operands.working_float
 local share_of, place_of, rows_of_block = blocks.share_of, blocks.place_of, blocks.rows_of_block
 local load_queries, partial_sums = blocks.load_queries, blocks.partial_sums
 local store_part, store_result = blocks.store_part, blocks.store_result
@@ -17,7 +18,7 @@ local function keys_in_use(k, length) return length and blocks.clamp_length(leng
 
 -- `late` scales the scores inside the exponential, where it is free; `early` is for a factor that is not positive.
 local function by_tiles(q, k, v, out, length, parts, group, causal, late, early, TM, TN, D, DV, lanes, fusion)
-  local count, sums = keys_in_use(k, length), sums_for(q)
+  local count, sums = keys_in_use(k, length), working_float(q)
   local function seen_by(row) return causal and select(2, place_of(row, group)) + count - q.shape[3] or count end
   local sees, first_sees = seen_by(rows_of_block(TM)), seen_by((gpu.bid(1) - 1) * TM + 1)
   -- What lies past `length` may be anything, so there the tiles end with the last key, and start before the first.
@@ -54,7 +55,7 @@ end
 -- One query is bound by memory and needs no tensor cores. Each row of the tile keeps sums of its own, so the loop
 -- reduces nothing across them.
 kernels.one_query = gpu.kernel(function(q, all_k, all_v, out, length, parts, scale, TN, fusion)
-  local h, D, DV, sums = gpu.bid(2), q.shape[4], out.shape[4], sums_for(q)
+  local h, D, DV, sums = gpu.bid(2), q.shape[4], out.shape[4], working_float(q)
   local shared, count = (h - 1) // (q.shape[2] // all_k.shape[2]) + 1, keys_in_use(all_k, length)
   local b, first, last = share_of(cdiv(count, TN), parts)
   local k, v = all_k[b][shared], all_v[b][shared]

@@ -1,5 +1,4 @@
 -- Plans and launches attention's backward pass, for arguments that gpu.attention has accepted.
-local blocks = require "gpu.kernels.attention.blocks"
 local core = require "gpu.core"
 local covering = require "gpu.arrays.covering"
 local gpu = require "gpu"
@@ -91,7 +90,7 @@ end
 local function launch(job, result, logsumexp, of_logsumexp)
   local batch, heads = #job.q, job.q.shape[2]
   local steps, T, like = cdiv(job.queries, job.TM), math.min(PREPARED, job.TM), { device = job.q.device }
-  like.dtype = blocks.sums_for(job.q)
+  like.dtype = operands.working_float(job.q)
   local logarithms <close> = gpu.empty({ batch, heads, steps * job.TM }, like)
   local deltas <close> = gpu.empty(logarithms.shape, like)
   local shares <close> = job.bias and gpu.empty(logarithms.shape, like)
@@ -115,7 +114,7 @@ end
 ---@param wanted table<"q"|"k"|"v"|"bias", true|"turned">
 ---@return gpu.Array ...
 return function(q, k, v, options, results, gradients, wanted)
-  local bias, sums, gradient, made = options.bias, blocks.sums_for(q), gradients[1], {}
+  local bias, sums, gradient, made = options.bias, operands.working_float(q), gradients[1], {}
   local function new(make, how, x, dtype)
     if not how then return nil end
     made[#made + 1] = make((how == "turned" and x:permute(TURNED) or x).shape, { dtype = dtype, device = q.device })

@@ -8,11 +8,12 @@
 -- What a call does not use is not compiled.
 local blocks = require "gpu.kernels.attention.blocks"
 local gpu = require "gpu"
+local operands = require "gpu.arrays.operands"
 local pages = require "gpu.kernels.attention.pages"
 local steps = require "gpu.kernels.attention.steps"
 
 local kernels = {}
-local arange, bid, cdiv, sums_for = gpu.arange, gpu.bid, gpu.cdiv, blocks.sums_for
+local arange, bid, cdiv, working_float = gpu.arange, gpu.bid, gpu.cdiv, operands.working_float
 
 local LOG2E = 1 / math.log(2)
 local LARGEST_LOGARITHM = 256 -- the rounding of a larger one shows in the weights
@@ -125,7 +126,7 @@ end
 ---@param job gpu.AttentionBackward
 local function weights_of(job, K, Q, count, b, h, i, j)
   local TM, TN, passed = job.TM, job.TN, (i - 1) * job.TM
-  local scale = gpu.astype(job.scale, sums_for(K))
+  local scale = gpu.astype(job.scale, working_float(K))
   local s = gpu.matmul(K, Q:transpose()) * (job.bias and scale or scale * LOG2E)
   if job.bias then s = s + load_scores(job.bias, job, 0, b, h, i, j):astype(s.dtype) end
   s = s - job.logarithms[b][h]:load(i, TM)
@@ -152,7 +153,7 @@ local function head_of_keys(job, h) return blocks.divide(h - 1, job.sharing) + 1
 ---@param job gpu.AttentionBackward
 ---@param of_logsumexp gpu.Array? its gradient
 kernels.prepare = gpu.kernel(function(job, result, logsumexp, of_logsumexp, T)
-  local i, h, b, sums = bid(1), bid(2), bid(3), sums_for(job.q)
+  local i, h, b, sums = bid(1), bid(2), bid(3), working_float(job.q)
   local function load(array) return array[b][h]:load({ i, 1 }, { T, job.DV }, { pad = 0 }):astype(sums) end
   local delta = (load(result) * load(job.gradient)):sum(2, { keep = false })
   local logarithm = logsumexp[b][h]:load(i, T, { pad = -math.huge })
@@ -168,7 +169,7 @@ end, { name = "attention_deltas" })
 kernels.share = gpu.kernel(function(job)
   local i, h, b, TM = bid(1), bid(2), bid(3), job.TM
   local size = job.logarithms[b][h]:load(i, TM):abs()
-  local is_large, total = (size > LARGEST_LOGARITHM) & (size < math.huge), gpu.zeros(TM, sums_for(job.q))
+  local is_large, total = (size > LARGEST_LOGARITHM) & (size < math.huge), gpu.zeros(TM, working_float(job.q))
   local count, Q = keys_in_use(job, b), job.q[b][h]:load({ i, 1 }, { TM, job.D }, { pad = 0 })
   for j = 1, is_large:any() and cdiv(count, job.TN) or 0 do
     local K = load_keys(job, b, head_of_keys(job, h), j, count)
@@ -180,7 +181,7 @@ end, { name = "attention_shares", fast_math = true })
 -- The work of tile j of the keys, with a part of the queries of head h.
 ---@param job gpu.AttentionBackward
 local function tile_of_keys(job, b, h, j, part)
-  local TM, TN, D, DV, dtype, sums = job.TM, job.TN, job.D, job.DV, job.q.dtype, sums_for(job.q)
+  local TM, TN, D, DV, dtype, sums = job.TM, job.TN, job.D, job.DV, job.q.dtype, working_float(job.q)
   local head, count = head_of_keys(job, h), keys_in_use(job, b)
   local K, V = load_keys(job, b, head, j, count)
   local from, to = seeing(job, count, (j - 1) * TN + 1), select(2, seeing(job, count, j * TN))

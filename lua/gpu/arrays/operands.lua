@@ -111,7 +111,7 @@ local FLOATS = { f8e4m3 = true, f8e5m2 = true, f16 = true, bf16 = true, f32 = tr
 function operands.is_float(dtype) return FLOATS[dtype] or false end
 
 -- The float in which an array's arithmetic is done.
----@param x gpu.Array|Tile
+---@param x gpu.Array|Tile|fusion.Buffer
 ---@return "f32"|"f64"
 function operands.working_float(x) return x.dtype == "f64" and "f64" or "f32" end
 

@@ -148,7 +148,7 @@ function selecting.kth(x, k)
   local out = gpu.empty({ 3, outer, 1, inner }, { dtype = x.dtype, device = x.device })
   if out.size == 0 then return out[1] end
   local held = HELD // (core.element_bytes[x.dtype] == 8 and 2 or 1)
-  local side = math.max(covering(length, 1, length), 4)
+  local side = covering(length, 4)
   local sharers = math.max(side // held, 1)
   x = x:permute { 1, 3, 2 }
   if sharers <= LANES then

@@ -1,6 +1,7 @@
 -- Turns recorded calls into nodes, which are of the few kinds that the planner knows.
 local OPERATIONS = require "gpu.operations.table"
 local lists = require "gpu.fusion.lists"
+local operands = require "gpu.arrays.operands"
 local regions = require "gpu.fusion.regions"
 local tiles = require "gpu.fusion.tiles"
 
@@ -238,7 +239,7 @@ function RULES.row(lowering, call, x, ...)
   if shape[#shape] == 1 or not tiles.holds_row(shape[#shape], x.buffer.device) then
     return RULES.call(lowering, call)
   end
-  local dtype = x.buffer.dtype == "f64" and "f64" or "f32"
+  local dtype = operands.working_float(x.buffer)
   local function next_target(is_last) return is_last and target or scratch(lowering, x, shape, dtype) end
   local node = { kind = "row", op = op, shape = shape, inputs = { x, op ~= "softmax" and eps or nil } }
   x = add(lowering, node, next_target(not (weight or bias)))

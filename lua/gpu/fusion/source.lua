@@ -6,6 +6,7 @@ local Bindings = require "gpu.fusion.bindings"
 local expressions = require "gpu.fusion.expressions"
 local gpu = require "gpu"
 local lists = require "gpu.fusion.lists"
+local operands = require "gpu.arrays.operands"
 local tiles = require "gpu.fusion.tiles"
 
 local cast, concat, REDUCTIONS = expressions.cast, table.concat, expressions.REDUCTIONS
@@ -301,7 +302,7 @@ function WRITERS.reduce(self, value) return self:finish(value, (self:masked(valu
 function WRITERS.row(self, value)
   local x, eps = value.operands[1], value.operands[2]
   local axes, count = set_of(value.axes), value.node.shape[#value.node.shape]
-  local tile = cast(self:value(x), x.buffer.dtype == "f64" and "f64" or "f32")
+  local tile = cast(self:value(x), operands.working_float(x.buffer))
   local all = setmetatable(axes, { __index = self:facts_of(x).moves })
   local arguments = {
     ("gpu.broadcast(%s, %s)"):format(tile, self:shape(all)),

@@ -116,7 +116,7 @@ function common.as(x, dtype) return x.dtype == dtype and x or x:astype(dtype) en
 -- As floats of at least 32 bits.
 ---@param x gpu.Array
 ---@return gpu.Array
-function common.floats(x) return common.as(x, x.dtype == "f64" and "f64" or "f32") end
+function common.floats(x) return common.as(x, operands.working_float(x)) end
 
 -- The dtype of a result that keeps a float dtype.
 ---@param x gpu.Array

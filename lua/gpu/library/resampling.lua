@@ -164,7 +164,7 @@ end
 
 local pool = gpu.kernel(function(out, x, cover, windows, pad, is_padded, share)
   local patch = own_patch(out, x, cover)
-  local dtype, places = share and (x.dtype == "f64" and "f64" or "f32") or x.dtype, { table.unpack(patch.places) }
+  local dtype, places = share and operands.working_float(x) or x.dtype, { table.unpack(patch.places) }
   if share and string.find(x.dtype, "^[iu][36]") then dtype = "f64" end
   local function over(axis, total)
     if axis == #places then
@@ -211,7 +211,7 @@ end
 -- The centre of element i, from 0, lies at (i + 1/2) * from / to - 1/2 in the source. In integers that is exact.
 local resize = gpu.kernel(function(out, x, cover, sides, first, integers, is_linear)
   local patch = own_patch(out, x, cover)
-  local dtype, places, lasts, shares = x.dtype == "f64" and "f64" or "f32", { table.unpack(patch.places) }, {}, {}
+  local dtype, places, lasts, shares = operands.working_float(x), { table.unpack(patch.places) }, {}, {}
   for axis in gpu.unroll(first, #places - 1) do
     local from, to = gpu.astype(cover.extents[axis], integers), gpu.astype(sides[axis], integers)
     local centres = (2 * gpu.minimum(places[axis]:astype(integers), to - 1) + 1) * from

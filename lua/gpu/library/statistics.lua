@@ -19,7 +19,7 @@ local MOST_SELECTED, SHORT = 3, 1024 -- a sort is faster for more quantiles than
 ---@param options table
 ---@return gpu.Array, string
 local function working(x, axis, options)
-  if operands.is_float(x.dtype) then return common.floats(x), x.dtype == "f64" and "f64" or "f32" end
+  if operands.is_float(x.dtype) then return common.floats(x), operands.working_float(x) end
   local is_wide = axis == nil and not options.keep or options.out ~= nil
   return x:astype((is_wide or core.element_bytes[x.dtype] > 2) and "f64" or "f32"), is_wide and "f64" or "f32"
 end
