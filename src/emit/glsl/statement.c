@@ -255,10 +255,11 @@ void glsl_statement(Emitter *e, const Node *node) {
   case OP_UPDATE: emit_update(e, node); break;
   case OP_RECORD: emit_record(e, node); break;
   case OP_BARRIER: emit_barrier(e, node); break;
+  // NVIDIA's compiler can crash on products that it finds that no thread reaches.
+  case OP_EXIT: line(e, "if (unknown_zero() == 0) return;"); break;
   case OP_SYNC_WARP:
   case OP_FENCE_DEVICE:
-  case OP_RESERVE:
-  case OP_EXIT: cuda_statement(e, node); break; // these read the same in both
+  case OP_RESERVE: cuda_statement(e, node); break; // these read the same in both
   default:
     if (!is_expression(node)) arena_fail(e->arena, "internal error: GLSL has no %s", op_info[node->op].name);
     if (!e->forms[node->id].folded) define_node(e, node, glsl_expression(e, node));
