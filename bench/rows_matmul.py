@@ -224,6 +224,23 @@ def sweep_linear(contest, rng):
     return f"{m} x {n} x {k}"
 
 
+def drawn_batch(rng):
+    """Batches of at most 2^39 multiply-adds, whose matrices hold at most 2^29 elements."""
+    multiple = rng.choice([8, 64])
+    m, n, k = (log_uniform(rng, least, 4096, multiple) for least in (16, 64, 64))
+    most = min(512, (1 << 39) // (m * n * k), (1 << 29) // (m * n + n * k + k * m))
+    return m, n, k, rng.choice(["nn", "nt"]), log_uniform(rng, 2, most)
+
+
+@sweep("sweep-batched", 60, 0.97, 0.8)
+def sweep_batched(contest, rng):
+    m, n, k, layout, batch = drawn_batch(rng)
+    a, b, c = operands(m, n, k, layout, batch)
+    beside_cublas(contest, a, b, c)
+    contest.library("library_matmul", a, b, c)
+    return f"{batch} of {m} x {n} x {k} {layout}"
+
+
 @sweep("sweep-f8", 24, 0.95, 0.7)
 def sweep_f8(contest, rng):
     m, n, k = (log_uniform(rng, least, 10_000, 16) for least in (16, 256, 256))

@@ -37,6 +37,8 @@ local SHORTEST_STEP = { 0.142, 0.0832 } -- by the steps in a tile
 -- For each byte of an operand, and each element of the result.
 local MEMORY, FAR, RESULT = 4.39e-7, 2.42e-7, 1.92e-7
 local TOGETHER, IDLE = 0.0738, 0.047 -- what is left of FAR among neighbours; the loss if few multiprocessors ask
+-- What is left of FAR and of LANDING in a batch, by 2,700 timings of 140 such products.
+local BATCH_FAR, BATCH_LANDING = 0.33, 0.8
 -- For one tile, and for the launch.
 local TILE, STORE, LAST_STORE = 0.143, 4.99e-5, 0.454 -- the second for each sum; the share that the last adds
 local RAGGED, RAGGED_TRANSPOSED, TRANSPOSED, NARROW_BOXES = 0.166, 0.353, 1.36, 0.572
@@ -103,7 +105,7 @@ local function estimate(product, left, right, plan, units)
     * (rows > 128 and TALL or 1)
   local step = mma ^ 4
     + (FETCH * asked + OUTSIDE * outside) ^ 4
-    + (LANDING * (rows + columns)) ^ 4
+    + (LANDING * (product.batch > 1 and BATCH_LANDING or 1) * (rows + columns)) ^ 4
     + (L2 * asked * busy) ^ 4
     + SHORTEST_STEP[deep] ^ 4
     + (is_unaligned(product) and UNALIGNED_STEP + UNALIGNED_ROW * (rows + columns) or 0) ^ 4
@@ -116,6 +118,9 @@ local function estimate(product, left, right, plan, units)
     far_left = far_left * TOGETHER
   elseif clustered * split == 1 then
     far_right = far_right * TOGETHER
+  end
+  if product.batch > 1 then
+    far_left, far_right = far_left * BATCH_FAR, far_right * BATCH_FAR
   end
   local results = product.m * product.n
   local lines = left.length * (MEMORY + FAR * far_left) + right.length * (MEMORY + FAR * far_right)
