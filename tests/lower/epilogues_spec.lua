@@ -201,3 +201,26 @@ describe("the remark on such a result", function()
     assert.is_nil(ptx:find("tensor.2d.global", 1, true))
   end)
 end)
+
+local store_and_reread = gpu.kernel(function(a, b, out, again, columns)
+  local index, shape = { gpu.bid(1), gpu.bid(2) }, { T, columns }
+  local t = gpu.matmul(a:load({ index[1], 1 }, { T, T }), b:load({ 1, index[2] }, { T, columns }))
+  out:store(index, t)
+  again:store(index, out:load(index, shape):astype "f32" + t)
+end)
+
+support.each_device("a product that is stored to rows that are not aligned", function()
+  for _, case in ipairs { { "bf16", 64 }, { "f32", 48 }, { "f16", 16, transposed = true } } do
+    local dtype, columns = table.unpack(case)
+    it(("is right in %s, and when it is read back"):format(dtype), function()
+      local a, b = operands(77, T, 101)
+      local function empty(of)
+        return case.transposed and gpu.empty({ 101, 77 }, of):transpose() or gpu.empty({ 77, 101 }, of)
+      end
+      local out, again, want = empty(dtype), empty "f32", grid({ 77, 101 }, product(T))
+      store_and_reread:launch(out:tiles { T, columns }, a, b, out, again, columns)
+      assert.same(want, out:totable())
+      assert.same(want, (again / 2):totable())
+    end)
+  end
+end)

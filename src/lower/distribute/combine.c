@@ -83,11 +83,39 @@ static void split(const Combiner *c, Tuple x, uint32_t position, bool ordered, T
                  half << lane);
         part = ir_node(d->b, OP_SHUFFLE, part->type, NULL, OPERANDS(part, from));
       } else if (half) {
-        part = ir_node(d->b, OP_SHUFFLE_XOR, part->type, NULL, OPERANDS(part, small_constant(d->b, 1 << lane)));
+        part = trade(d, part, lane);
       }
       halves[half].parts[i] = part;
     }
   }
+}
+
+// As `split` for a lane's bit, where both lanes would compute the same results. Each takes half of them, so from here
+// on that bit stands for what the last register bit did.
+static void share_out(const Combiner *c, Tuple x, uint32_t position, bool ordered, Tuple *halves) {
+  Distributor *d = c->d;
+  int bit = x.layout.registers.count - 1, lane = linear_find(&x.layout.threads, position);
+  Layout layout = {linear_without(&x.layout.registers, bit), x.layout.threads};
+  layout.threads.images[lane] = x.layout.registers.images[bit];
+  Linear picks = linear_identity(bit);
+  Node *is_low = is_low_lane(d, lane);
+  for (int half = 0; half < 2; half++) halves[half] = new_tuple(c, &layout);
+  for (int i = 0; i < c->count; i++) {
+    Node *low = pick(d, x.parts[i], &picks, 0), *high = pick(d, x.parts[i], &picks, 1U << bit);
+    Node *got = trade(d, ir_select(d->b, is_low, high, low), lane);
+    halves[0].parts[i] = ir_select(d->b, is_low, low, ordered ? got : high);
+    halves[1].parts[i] = ordered ? ir_select(d->b, is_low, got, high) : got;
+  }
+}
+
+// Gives every lane the registers for `wanted`, some of which were shared out.
+static Node *collect(Distributor *d, Node *x, const Layout *held, const Linear *wanted) {
+  Linear lanes = linear_locate(&held->threads, wanted);
+  x = reorder(d, x, &held->registers, wanted);
+  if (!linear_span(&lanes)) return x;
+  Node *first = with(&d->top, OP_AND, d->thread, (target_lanes(&d->l->target) - 1) & ~linear_span(&lanes));
+  Node *from = ir_binary(&d->top, OP_ADD, first, over_registers(d, &lanes));
+  return ir_node(d->b, OP_SHUFFLE, x->type, NULL, OPERANDS(x, from));
 }
 
 void distribute_reduce(Distributor *d, const Node *reduce, Node **results) {
@@ -98,20 +126,25 @@ void distribute_reduce(Distributor *d, const Node *reduce, Node **results) {
     if (reduce->at.axis_mask >> axis & 1) positions |= axis_mask(work_shape(reduce), axis);
   // All the copies of a result must have the same bits, which a user's function may not give with its operands swapped.
   bool ordered = !op_has(ir_combiner(reduce) == OP_COUNT ? OP_SUB : ir_combiner(reduce), COMMUTES);
+  Linear lanes = x.layout.threads, kept = {0};
+  lanes.count = d->l->target.lane_bits;
+  for (int bit = 0; bit < x.layout.registers.count; bit++)
+    if (!(x.layout.registers.images[bit] & positions)) linear_push(&kept, x.layout.registers.images[bit]);
+  // Sharing out costs selects, and a shuffle for each result at the end.
+  enum { FEWEST_KEPT_BITS = 2, FEWEST_STEPS = 3 };
+  bool shares = kept.count >= FEWEST_KEPT_BITS && __builtin_popcount(positions & linear_span(&lanes)) >= FEWEST_STEPS;
   while (positions) {
-    Linear lanes = x.layout.threads;
-    lanes.count = d->l->target.lane_bits;
-    uint32_t near = positions & linear_span(&x.layout.registers);
-    if (!near) near = positions & linear_span(&lanes);
+    uint32_t in_registers = positions & linear_span(&x.layout.registers);
+    uint32_t near = in_registers ? in_registers : positions & linear_span(&lanes);
     if (near) {
-      split(&c, x, near & -near, ordered, halves);
+      (shares && !in_registers && x.layout.registers.count ? share_out : split)(&c, x, near & -near, ordered, halves);
       x = combine(&c, halves[0], halves[1]);
       positions ^= near & -near;
     } else {
       x = gather_from_warps(&c, x, positions);
     }
   }
-  for (int i = 0; i < c.count; i++) results[i] = x.parts[i];
+  for (int i = 0; i < c.count; i++) results[i] = collect(d, x.parts[i], &x.layout, &kept);
 }
 
 // For each element of x, the combination of all that come before it along `positions`.
@@ -125,16 +158,27 @@ static Tuple scan_before(const Combiner *c, Tuple x, uint32_t positions) {
   }
   uint32_t position = positions & -positions;
   bool reverse = c->node->at.reverse;
-  split(c, gather_from_warps(c, x, position), position, true, halves);
-  Tuple early = scan_before(c, combine(c, halves[reverse], halves[!reverse]), positions ^ position);
-  Tuple late = combine(c, early, halves[reverse]);
-  Linear bit = {.count = MAX_BITS};
-  bit.images[log2_ceil(position)] = 1;
-  Node *is_early = with(d->b, OP_EQ, over_layout(d, &x.layout, &bit), reverse);
+  int lane = linear_find(&x.layout.threads, position), registers = x.layout.registers.count;
+  bool shares = lane >= 0 && lane < d->l->target.lane_bits && registers;
+  (shares ? share_out : split)(c, gather_from_warps(c, x, position), position, true, halves);
+  Tuple results[2];
+  results[reverse] = scan_before(c, combine(c, halves[reverse], halves[!reverse]), positions ^ position);
+  results[!reverse] = combine(c, results[reverse], halves[reverse]);
+  // An element takes the first of two results or the second: those for its bit, or else its lane's own and the other's.
+  Linear bits = {.count = MAX_BITS};
+  bits.images[log2_ceil(position)] = 1;
+  if (shares) bits.images[log2_ceil(x.layout.registers.images[registers - 1])] = 1;
+  Node *takes_second = with(d->b, OP_EQ, over_layout(d, &x.layout, &bits), 1);
   for (int i = 0; i < c->count; i++) {
-    Node *chosen = ir_select(d->b, is_early, reorder(d, early.parts[i], &early.layout.registers, &x.layout.registers),
-                             reorder(d, late.parts[i], &late.layout.registers, &x.layout.registers));
-    before.parts[i] = repeated(d, chosen, 1 << x.layout.registers.count);
+    Node *first = results[0].parts[i], *second = results[1].parts[i];
+    if (shares) {
+      Node *got = trade(d, ir_select(d->b, is_low_lane(d, lane), second, first), lane);
+      first = ir_select(d->b, is_low_lane(d, lane), first, second), second = got;
+    }
+    const Linear *held = &results[0].layout.registers;
+    Node *chosen = ir_select(d->b, takes_second, reorder(d, second, held, &x.layout.registers),
+                             reorder(d, first, held, &x.layout.registers));
+    before.parts[i] = repeated(d, chosen, 1 << registers);
   }
   return before;
 }

@@ -73,6 +73,11 @@ Node *is_within(Builder *b, Node *index, Node *extent);
 Node *pick(Distributor *d, Node *x, const Linear *picks, uint32_t fixed);
 // From registers that stand for the positions `from`, those for `to`.
 Node *reorder(Distributor *d, Node *x, const Linear *from, const Linear *to);
+// Whether this thread's number lacks bit `lane`, and x from the thread that differs in that bit.
+Node *is_low_lane(Distributor *d, int lane);
+Node *trade(Distributor *d, Node *x, int lane);
+// Swaps what a register bit and a lane bit of the layout stand for.
+Node *swap_with_lanes(Distributor *d, Node *x, Layout *layout, int bit, int lane);
 // Reorders the registers so that the first *bits, at most as many as on entry, step through offsets by `unit`.
 Layout vectors_first(const Layout *layout, const Linear *offsets, int unit, int *bits);
 

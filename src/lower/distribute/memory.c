@@ -290,13 +290,32 @@ Node *load_in_layout(Distributor *d, const Node *load, const Layout *layout) {
   return reorder(d, move_either_way(d, &w, NULL, NULL), &w.layout.registers, &layout->registers);
 }
 
+// Without vectors, a warp would write scraps of eight rows of an mma's result at a time, which takes several times as
+// long. So its lanes first trade elements, until they hold neighbours. That changes the store's layout.
+static Node *values_to_store(Distributor *d, const Node *store) {
+  Layout *layout = &store->tile_notes->layout;
+  Node *values = registers_in(d, store->operands[ACCESS_VALUES], layout);
+  Contiguity contiguous = access_contiguity(d->l, store);
+  bool is_masked = !ir_is_integer(store->operands[ACCESS_MASK], true);
+  if (!store->tile_notes->for_mma || contiguous.axis < 0 || contiguous.bits || is_masked) return values;
+  int lanes = d->l->target.lane_bits;
+  uint32_t run = 0;
+  for (int bit = 0; bit < lanes; bit++) run |= axis_bit(work_shape(store), contiguous.axis, bit);
+  for (int lane = 0; lane < lanes; lane++) {
+    uint32_t missing = run & linear_span(&layout->registers);
+    if (missing && layout->threads.images[lane] & ~run)
+      values = swap_with_lanes(d, values, layout, linear_find(&layout->registers, missing & -missing), lane);
+  }
+  return values;
+}
+
 void distribute_store(Distributor *d, const Node *store) {
+  Node *values = values_to_store(d, store);
   const Layout *layout = layout_of(store);
   const Node *mask = store->operands[ACCESS_MASK];
   Walk w = start_walk(d, store, layout, vector_bits_in_side(d->l, store));
   store->tile_notes->outcome.vector_bits = w.vector_bits;
-  Node *values =
-      reorder(d, registers_in(d, store->operands[ACCESS_VALUES], layout), &layout->registers, &w.layout.registers);
+  values = reorder(d, values, &layout->registers, &w.layout.registers);
   move_either_way(d, &w, values, reorder(d, registers_in(d, mask, layout), &layout->registers, &w.layout.registers));
 }
 

@@ -87,6 +87,26 @@ Node *reorder(Distributor *d, Node *x, const Linear *from, const Linear *to) {
   return pick(d, x, &picks, 0);
 }
 
+Node *is_low_lane(Distributor *d, int lane) {
+  return with(&d->top, OP_EQ, with(&d->top, OP_AND, d->thread, 1 << lane), 0);
+}
+
+Node *trade(Distributor *d, Node *x, int lane) {
+  return ir_node(d->b, OP_SHUFFLE_XOR, x->type, NULL, OPERANDS(x, small_constant(d->b, 1 << lane)));
+}
+
+Node *swap_with_lanes(Distributor *d, Node *x, Layout *layout, int bit, int lane) {
+  Linear all = linear_identity(layout->registers.count), half = linear_without(&all, bit), which = {.count = all.count};
+  Node *is_low = is_low_lane(d, lane), *low = pick(d, x, &half, 0), *high = pick(d, x, &half, 1U << bit);
+  Node *got = trade(d, ir_select(d->b, is_low, high, low), lane);
+  uint32_t position = layout->registers.images[bit];
+  layout->registers.images[bit] = layout->threads.images[lane], layout->threads.images[lane] = position;
+  which.images[bit] = 1;
+  return ir_select(d->b, with(&d->top, OP_EQ, over_registers(d, &which), 0),
+                   reorder(d, ir_select(d->b, is_low, low, got), &half, &all),
+                   reorder(d, ir_select(d->b, is_low, got, high), &half, &all));
+}
+
 Layout vectors_first(const Layout *layout, const Linear *offsets, int unit, int *bits) {
   Layout ordered = {.threads = layout->threads};
   Linear rest = layout->registers, threads = linear_compose(offsets, &layout->threads);
