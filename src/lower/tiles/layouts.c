@@ -10,12 +10,14 @@
 
 enum { MOST_RECOMPUTED = 32, SECTOR_BYTES = 32 };
 
+static const int SAME_AXES[MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
+
 typedef struct Class {
   struct Class *parent;
   const Shape *shape;
   Nodes members;
   Nodes links; // rearrangements, excerpts and reductions from or to this class
-  bool assigned, for_mma;
+  bool assigned, for_mma, takes_turns;
   Layout layout;
 } Class;
 
@@ -87,7 +89,7 @@ static bool is_reduced(const Node *node) { return node->op == OP_RESULT && node-
 static const Node *link_source(const Node *link) { return is_reduced(link) ? link->owner : source_of(link); }
 
 static Layout reduced_layout(const Node *result, const Layout *layout) {
-  Linear kept = position_map(work_shape(result->owner), &result->type.shape, (int[]){0, 1, 2, 3, 4, 5, 6, 7});
+  Linear kept = position_map(work_shape(result->owner), &result->type.shape, SAME_AXES);
   return layout_map(layout, &kept);
 }
 
@@ -148,45 +150,81 @@ static bool is_scattered(const Lowering *l, const Node *node) {
   return op_has(node->op, READS | WRITES) && !is_tile_access(l, node);
 }
 
-// Suits the first of `nodes` that has a contiguous axis, with vectors that all the like ones can use. Warps keep off
-// `avoid`, and off what is reduced, if they can.
-static Layout layout_for_memory(const Lowering *l, const Shape *shape, Node *const *nodes, int count, uint32_t avoid) {
-  enum { MOST_CHANNEL_BITS = 2 };
-  int inner = -1, vector_bits = MAX_BITS, possible_bits = 0;
-  bool scattered = false, stored = false;
-  for (int i = 0; i < count; i++) scattered |= is_scattered(l, nodes[i]), stored |= op_has(nodes[i]->op, WRITES);
+// What the accesses and reductions among some nodes ask of their layout.
+typedef struct Needs {
+  int inner;                      // the first contiguous axis that one of them has, or -1
+  int widest_bits, possible_bits; // of a vector that suits all their dtypes; of one that some access can move
+  uint32_t reduced, scanned;      // positions
+  bool stored, whole_rows;        // the latter if all accesses are loads and stores from the start of `inner`
+} Needs;
+
+static Needs needs_of(const Lowering *l, const Shape *shape, Node *const *nodes, int count) {
+  Needs needs = {.inner = -1, .widest_bits = MAX_BITS, .whole_rows = true};
+  bool scattered = false;
+  for (int i = 0; i < count; i++) scattered |= is_scattered(l, nodes[i]);
   for (int i = 0; i < count; i++) {
     const Node *node = nodes[i];
-    for (int axis = 0; axis < shape->rank; axis++)
-      if (node->op == OP_REDUCE ? node->at.axis_mask >> axis & 1 : node->op == OP_SCAN && node->at.axis == axis)
-        avoid |= axis_mask(shape, axis);
+    for (int axis = 0; node->op == OP_REDUCE && axis < shape->rank; axis++)
+      if (node->at.axis_mask >> axis & 1) needs.reduced |= axis_mask(shape, axis);
+    if (node->op == OP_SCAN) needs.scanned |= axis_mask(shape, node->at.axis);
+    if (!op_has(node->op, READS | WRITES)) continue;
     Contiguity contiguous = access_contiguity(l, node);
+    bool has_indices = node->op != OP_LOAD && node->op != OP_STORE;
+    needs.stored |= op_has(node->op, WRITES);
+    needs.whole_rows &=
+        !has_indices && contiguous.axis >= 0 && ir_is_integer(access_coordinates(node)[contiguous.axis], 0);
     // A scattered access does best where neighbouring lanes hold neighbours, and any with indices can do so too.
-    if (scattered && node->op != OP_LOAD && node->op != OP_STORE) continue;
-    if (contiguous.axis < 0 || (inner >= 0 && contiguous.axis != inner)) continue;
-    inner = contiguous.axis;
-    vector_bits = min_int(vector_bits, most_vector_bits(access_view(node)->type.dtype));
-    possible_bits = max_int(possible_bits, contiguous.bits);
+    if (scattered && has_indices) continue;
+    if (contiguous.axis < 0 || (needs.inner >= 0 && contiguous.axis != needs.inner)) continue;
+    needs.inner = contiguous.axis;
+    needs.widest_bits = min_int(needs.widest_bits, most_vector_bits(access_view(node)->type.dtype));
+    needs.possible_bits = max_int(needs.possible_bits, contiguous.bits);
   }
+  return needs;
+}
+
+// Each lane along a row that is reduced adds to the shuffles, and repeats all that is done once for the row. So a short
+// row that makes no whole vectors gets no more lanes than if it did, and they take turns to get its elements. The L1
+// cache serves such loads, since whole rows likely lie end to end.
+static bool takes_turns(const Lowering *l, const Shape *shape, const Needs *needs) {
+  return needs->inner >= 0 && needs->whole_rows && needs->reduced & axis_mask(shape, needs->inner) &&
+         needs->possible_bits < needs->widest_bits &&
+         axis_bits(shape, needs->inner) < needs->widest_bits + l->target.lane_bits;
+}
+
+// Warps keep off `avoid`, and off what is reduced or scanned, if they can.
+static Layout layout_for_memory(const Lowering *l, const Shape *shape, const Needs *needs, uint32_t avoid) {
+  enum { MOST_CHANNEL_BITS = 2 };
+  int inner = needs->inner;
+  avoid |= needs->reduced | needs->scanned;
   if (inner < 0) return layout_coalesced(shape, shape->rank - 1, 0, threads_of(l), avoid);
+  int row_bits = axis_bits(shape, inner);
+  int own_bits = min_int(min_int(needs->widest_bits, row_bits), position_bits(shape) - l->thread_bits);
   // A short axis that is reduced, such as a pixel's channels, stays within a thread even if it makes no vector.
-  if (!stored && avoid & axis_mask(shape, inner) && axis_bits(shape, inner) <= MOST_CHANNEL_BITS)
-    possible_bits = MAX_BITS;
-  vector_bits = min_int(min_int(vector_bits, possible_bits), axis_bits(shape, inner));
-  return layout_coalesced(shape, inner, min_int(vector_bits, position_bits(shape) - l->thread_bits), threads_of(l),
-                          avoid);
+  bool is_channels = !needs->stored && avoid & axis_mask(shape, inner) && row_bits <= MOST_CHANNEL_BITS;
+  int vector_bits = is_channels ? own_bits : min_int(own_bits, needs->possible_bits);
+  if (!takes_turns(l, shape, needs)) return layout_coalesced(shape, inner, vector_bits, threads_of(l), avoid);
+  Shape turn = *shape;
+  turn.sides[inner] = 1 << (row_bits - own_bits + vector_bits);
+  Linear positions = position_map(&turn, shape, SAME_AXES), back = inverse_of(&positions, shape);
+  Layout layout, in_turn = layout_coalesced(&turn, inner, vector_bits, threads_of(l), linear_apply(&back, avoid));
+  extend(&in_turn, &positions, shape, &layout);
+  return layout;
 }
 
 // Whether a warp would use only scraps of the memory sectors that it touches.
 static bool wastes_memory(const Lowering *l, const Node *access, const Class *class) {
   int inner = access_contiguity(l, access).axis;
   if (inner < 0 || class->for_mma || layout_copies(&class->layout)) return false;
+  if (class->takes_turns && access->op == OP_LOAD) return false;
   Linear lanes = class->layout.threads;
   lanes.count = l->target.lane_bits;
-  int bytes = dtype_bytes(access_view(access)->type.dtype);
+  DType dtype = access_view(access)->type.dtype;
+  int bytes = dtype_bytes(dtype);
+  int vector_bits = class->takes_turns ? access_contiguity(l, access).bits : most_vector_bits(dtype);
   for (int bit = 0; bytes << bit < SECTOR_BYTES && bit < axis_bits(class->shape, inner); bit++) {
     uint32_t position = axis_bit(class->shape, inner, bit);
-    bool in_vector = bytes << bit < VECTOR_BYTES && linear_find(&class->layout.registers, position) >= 0;
+    bool in_vector = bit < vector_bits && linear_find(&class->layout.registers, position) >= 0;
     if (!in_vector && linear_find(&lanes, position) < 0) return true;
   }
   return false;
@@ -199,9 +237,9 @@ static Layout final_layout(Assigner *a, Node *node) {
   if (decided->mma) return decided->mma->sums;
   if (decided->window) return decided->window->layout;
   if (is_reduced(node)) return reduced_layout(node, &node->owner->tile_notes->layout);
-  if (!decided->staging && wastes_memory(a->l, node, class))
-    return layout_for_memory(a->l, class->shape, &node, 1, linear_span(&class->layout.registers));
-  return class->layout;
+  if (decided->staging || !wastes_memory(a->l, node, class)) return class->layout;
+  Needs needs = needs_of(a->l, class->shape, &node, 1);
+  return layout_for_memory(a->l, class->shape, &needs, linear_span(&class->layout.registers));
 }
 
 // A gather that is transposed at once was written in the order that suits its memory, so it keeps a layout of its own.
@@ -238,6 +276,16 @@ static bool follows_its_parts(Assigner *a, const Class *class, Layout *layout) {
   return false;
 }
 
+static void assign_freely(Assigner *a, Class *class) {
+  Layout layout;
+  if (!follows_its_parts(a, class, &layout)) {
+    Needs needs = needs_of(a->l, class->shape, class->members.items, class->members.count);
+    layout = layout_for_memory(a->l, class->shape, &needs, 0);
+    class->takes_turns = takes_turns(a->l, class->shape, &needs);
+  }
+  anchor(a, class, &layout, false);
+}
+
 void assign_layouts(Lowering *l) {
   Assigner a = {l, .classes = NEW(l->arena, Class, l->kernel->node_count)};
   ir_walk(l->kernel->body, enter_node, &a);
@@ -262,10 +310,7 @@ void assign_layouts(Lowering *l) {
         Class *class = class_of(&a, a.nodes.items[i]);
         if (class->assigned || position_bits(class->shape) != bits) continue;
         if (with_memory && !is_tile_access(l, a.nodes.items[i])) continue;
-        Layout layout;
-        if (!follows_its_parts(&a, class, &layout))
-          layout = layout_for_memory(l, class->shape, class->members.items, class->members.count, 0);
-        anchor(&a, class, &layout, false);
+        assign_freely(&a, class);
       }
     }
   }
