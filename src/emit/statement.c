@@ -114,13 +114,29 @@ const char *list(Emitter *e, const Node *node, int first, int end) {
   return text;
 }
 
+// NVRTC would work out each address from the start, in the branch that tests it. So where a thread has many, the part
+// that they share moves the pointer once, and is hidden. Offsets that are constants cost nothing anyway.
+static bool moves_pointer(const Emitter *e, const Node *offsets) {
+  enum { FEWEST_ADDRESSES = 8 };
+  return count_of(offsets) >= FEWEST_ADDRESSES && offsets->op == OP_ADD && offsets->operands[0]->op == OP_BROADCAST &&
+         !e->forms[offsets->operands[1]->id].fixed_size;
+}
+
 static void emit_global_move(Emitter *e, const Node *node) {
   bool writes = node->op == OP_WRITE;
   const Node *value = writes ? node->operands[GLOBAL_VALUES] : node;
-  int vectors = count_of(node->operands[GLOBAL_OFFSETS]);
+  const Node *offsets = node->operands[GLOBAL_OFFSETS];
+  int vectors = count_of(offsets);
   const char *registers = vector_in(e, writes ? variable(e, value) : declare(e, node), value, vectors);
-  line(e, "%s%s<%d>(%s, %s, %s);", each(e, vectors), writes ? "write" : "read", count_of(value) / vectors, registers,
-       array_of(e, node), list(e, node, GLOBAL_OFFSETS, writes ? GLOBAL_VALUES : node->operand_count));
+  const char *array = array_of(e, node);
+  if (moves_pointer(e, offsets)) {
+    const char *start = FORMAT("start%d", node->id);
+    line(e, "auto *%s = moved(%s, %s);", start, array, element(e, offsets->operands[0]));
+    array = start, offsets = offsets->operands[1];
+  }
+  line(e, "%s%s<%d>(%s, %s, %s, %s);", each(e, vectors), writes ? "write" : "read", count_of(value) / vectors,
+       registers, array, element(e, offsets),
+       list(e, node, GLOBAL_INSIDE, writes ? GLOBAL_VALUES : node->operand_count));
 }
 
 static void emit_shared_move(Emitter *e, const Node *node) {

@@ -36,8 +36,9 @@ template <int COUNT, class From, class T> INLINE void write(const From *from, T 
   else if (inside)
     *(Vector<From, COUNT> *)(array + offset) = vector;
 }
-template <class T> INLINE const T *moved(const T *array, i64 offset) {
-  return (const T *)opaque((u64)array + offset * sizeof(T));
+// Only the offset is hidden, since NVRTC must still see which array this is to use the read-only cache.
+template <class T> INLINE T *moved(T *array, i64 offset) {
+  return (T *)((char *)array + opaque((u64)offset * sizeof(T)));
 }
 template <int COUNT, class T> INLINE void read_shared(T *to, i32 offset) {
   Vector<T, COUNT> vector = *(const Vector<T, COUNT> *)(shared_memory() + offset);
