@@ -63,32 +63,31 @@ local function finish(how, tile, first, summary, eps, weight, bias)
   return tile
 end
 
-local CAREFUL_STRETCH = 1024
+local CAREFUL_AREA, CAREFUL_STRETCH = 512, 1024 -- small, so that this rare work needs no more registers than the usual
 
--- Squares of f32 overflow from 1e19 on and vanish below 1e-19, and a large mean hides a small spread. A row for which
--- that matters is done again, moved and scaled to lie between -1 and 1.
-local function careful_row(how, out, x, eps, ...)
-  local dtype, steps = working_float(x), gpu.cdiv(#x, CAREFUL_STRETCH)
-  local origin = how.centres and x[1] or gpu.zeros({}, x.dtype)
+-- Squares of f32 overflow from 1e19 on and vanish below 1e-19, and a large mean hides a small spread. Rows among which
+-- that matters are done again, each moved and scaled to lie between -1 and 1. These are the `i`th shape[1] of x's.
+local function careful_rows(how, shape, i, out, x, eps, ...)
+  local dtype, width, each = working_float(x), x.shape[2], { shape[1], 1 }
+  local steps, origin = gpu.cdiv(width, shape[2]), how.centres and x:load({ i, 1 }, each):astype(dtype) / 2 or 0
   local function halved(step) -- a whole difference might overflow
-    return x:load(step, CAREFUL_STRETCH, { pad = origin }):astype(dtype) / 2 - origin:astype(dtype) / 2
+    return gpu.where(x:inside({ i, step }, shape), x:load({ i, step }, shape):astype(dtype) / 2 - origin, 0)
   end
-  local sizes = gpu.zeros(CAREFUL_STRETCH, dtype)
+  local sizes = gpu.zeros(shape, dtype)
   for step = 1, steps do
     sizes = gpu.maximum(sizes, halved(step):abs())
   end
   local limit = dtype == "f64" and 2.0 ^ 1000 or 2.0 ^ 120
-  local scale = 1 / gpu.clamp(gpu.maximum(sizes:max(), math.sqrt(math.abs(eps))), 1 / limit, limit)
-  local function scaled(step) return (halved(step) * scale):unsqueeze(1) end
+  local scale = 1 / gpu.clamp(gpu.maximum(sizes:max(2), math.sqrt(math.abs(eps))), 1 / limit, limit)
 
-  local summary = empty_summary(how, 1, dtype)
+  local summary = empty_summary(how, shape[1], dtype)
   for step = 1, steps do
-    local count = gpu.full({ 1, 1 }, math.min(#x - (step - 1) * CAREFUL_STRETCH, CAREFUL_STRETCH), dtype)
-    summary = merged(how, summary, { how.summarize(scaled(step), x:inside(step, CAREFUL_STRETCH):unsqueeze(1), count) })
+    local count = gpu.full(each, math.min(width - (step - 1) * shape[2], shape[2]), dtype)
+    summary = merged(how, summary, { how.summarize(halved(step) * scale, x:inside({ i, step }, shape), count) })
   end
   for step = 1, steps do
-    local first = (step - 1) * CAREFUL_STRETCH + 1
-    out:store(step, finish(how, scaled(step), first, summary, eps * scale * scale / 4, ...):squeeze(1))
+    local first = (step - 1) * shape[2] + 1
+    out:store({ i, step }, finish(how, halved(step) * scale, first, summary, eps * scale * scale / 4, ...))
   end
 end
 
@@ -107,8 +106,10 @@ local function whole_rows(how, exact, out, x, shape, ...)
   local summary = { how.summarize(tile, inside, gpu.full({ shape[1], 1 }, x.shape[2], tile.dtype)) }
   out:store(index, finish(how, tile, 1, summary, ...))
   if not is_doubted(how, summary, ...) then return end
-  for row = (index[1] - 1) * shape[1] + 1, math.min(index[1] * shape[1], #x) do
-    careful_row(how, out[row], x[row], ...)
+  local first, last = (index[1] - 1) * shape[1] + 1, math.min(index[1] * shape[1], #x)
+  local part = { math.max(CAREFUL_AREA // shape[2], 1), math.min(shape[2], CAREFUL_STRETCH) }
+  for i = 1, gpu.cdiv(last - first + 1, part[1]) do
+    careful_rows(how, part, i, out:slice(1, first, last), x:slice(1, first, last), ...)
   end
 end
 
@@ -159,7 +160,8 @@ end
 
 local function careful_wide_row(how, out, x, width, ...)
   local first, last = (gpu.bid(1) - 1) * width + 1, gpu.bid(1) * width
-  careful_row(how, out:slice(1, first, last), x:slice(1, first, last), ...)
+  local function row(array) return array:slice(1, first, last):unsqueeze(1) end
+  careful_rows(how, { 1, CAREFUL_STRETCH }, 1, row(out), row(x), ...)
 end
 
 -- The second reading runs backwards, and so starts with what is most likely still in the cache.
@@ -209,7 +211,7 @@ local function launch(how, kernels, out, x, ...)
   end
   local limits = x.dtype == "f64" and F64 or USUAL
   if width <= limits.widest then
-    local side = covering(width, 16)
+    local side = covering(width, 4)
     local shape = { math.max(limits.area // side, 1), side }
     local grid = { gpu.cdiv(count, shape[1]), warps = math.min(shape[1] * side // limits.elements_a_warp, MOST_WARPS) }
     return kernels.whole:launch(grid, nil, out, x, shape, ...)

@@ -11,6 +11,7 @@ local statistics = {}
 
 local KEEP = { keep = true }
 local LONGEST_HELD, RUN = 4096, 16 -- in elements: what a tile holds for a second reading, and a stretch of memory
+local LONGEST_FOLD = 4 -- fusion takes such rows an element at a time, and would read them three times
 local MOST_SELECTED, SHORT = 3, 1024 -- a sort is faster for more quantiles than these, and for the CPU's short lines
 
 -- The elements as floats that lose no digits, and the result's dtype: that of `mean`, or f64 for a Lua number.
@@ -70,10 +71,11 @@ for _, name in ipairs { "var", "std" } do
       operands.fail(name, "correction must be a number, such as 1 for a sample, not %s", core.show(correction))
     end
     local values, dtype = working(x, axis, options)
-    local freedom = select(2, common.extents(x, axes)) - correction
+    local _, length = common.extents(x, axes)
+    local freedom = length - correction
     freedom = freedom > 0 and freedom + 0.0 or 0 / 0
     -- Rows join the work round them. Other lines of a large array need tiles that are fitted to its strides.
-    local is_fitted = dtype == "f32" and not are_rows(x, axes) and not common.is_tracked(x)
+    local is_fitted = dtype == "f32" and (length <= LONGEST_FOLD or not are_rows(x, axes)) and not common.is_tracked(x)
     local spread = is_fitted and reductions.spread(x, axes, freedom, name == "std")
     if spread then return common.reduced(name, spread, axes, axis ~= nil, options) end
     local is_contiguous = false
