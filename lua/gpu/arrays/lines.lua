@@ -11,19 +11,26 @@ local lines = {}
 
 local LEAST_RUN = 64 -- the elements of a long line that one tile holds
 
--- The array with the axes from `first` to `last` as its middle one. It is a copy only where it cannot be a view.
+-- The elements before these axes, along them and after them.
 ---@param x gpu.Array
 ---@param first integer
 ---@param last integer
----@return gpu.Array
-function lines.fold(x, first, last)
+---@return integer[]
+function lines.folded(x, first, last)
   local folded = { 1, 1, 1 }
   for axis, extent in ipairs(x.shape) do
     local part = axis < first and 1 or axis <= last and 2 or 3
     folded[part] = folded[part] * extent
   end
-  return core.regroup(x, folded)
+  return folded
 end
+
+-- The array with the axes from `first` to `last` as its middle one. It is a copy only where it cannot be a view.
+---@param x gpu.Array
+---@param first integer
+---@param last integer
+---@return gpu.Array
+function lines.fold(x, first, last) return core.regroup(x, lines.folded(x, first, last)) end
 
 -- The shape of tiles for a folded array. The axes are served in the order of their strides, and the last takes what
 -- is left of the area, so arrays of many shapes share a variant.

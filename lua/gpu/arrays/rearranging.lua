@@ -153,6 +153,15 @@ local function check_indices(name, indices, x, length)
   return marked and gpu.where(marked, indices:clamp(1, length), indices) or indices
 end
 
+-- A source counts too if it would have to be copied whole to be folded.
+---@param result gpu.Array
+---@param x gpu.Array
+---@param axis integer
+---@return boolean
+local function is_large(result, x, axis)
+  return groups.pays(result.size, x) or groups.pays(x.size, x) and not pcall(x.reshape, x, lines.folded(x, axis, axis))
+end
+
 ---@param name string
 ---@param x gpu.Array
 ---@param indices gpu.Array of the result's shape, or of rank 1 to serve every line
@@ -166,7 +175,7 @@ local function run(name, x, indices, axis, shape, out)
     if x.size == 0 then operands.fail(name, "there is nothing to take from an empty axis") end
     if cpu_tiles.pay(result.size, x) then
       require "gpu.arrays.cpu.take"(result, x, indices, axis)
-    elseif not (groups.pays(result.size, x) and require("gpu.arrays.large.take").launch(result, x, indices, axis)) then
+    elseif not (is_large(result, x, axis) and require("gpu.arrays.large.take").launch(result, x, indices, axis)) then
       x = lines.fold(x, axis, axis)
       local folded = result:reshape { #x, -1, x.shape[3] }
       if indices.ndim > 1 then indices = lines.fold(indices, axis, axis) end

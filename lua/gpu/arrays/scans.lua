@@ -43,6 +43,14 @@ local FILLED <const> = 1 << 32
 
 local function words_in(dtype) return string.find(dtype, "64") and 2 or 1 end
 
+local function words_of(how)
+  local words = 0
+  for _, dtype in ipairs(how.dtypes) do
+    words = words + words_in(dtype)
+  end
+  return words
+end
+
 local function bits_of(total)
   if total.dtype == "bool" then return total:astype "u64" end
   return total:bitcast(words_in(total.dtype) == 2 and "u64" or "u32"):astype "u64"
@@ -72,16 +80,23 @@ local function link(how, slots, index, totals, group)
 
   local along = lines.positions({ 1, (step - 1) // group + 1, 1 }, shape, 2)
   local wanted = along:gt(1) & along:le(step) & down:le(slots.shape[2]) & across:le(slots.shape[4])
+  local seen, words = {}, words_of(how)
+  for word in gpu.unroll(1, words) do
+    seen[word] = gpu.zeros(shape, "u64")
+  end
+  repeat
+    local common = FILLED
+    for word in gpu.unroll(1, words) do
+      seen[word] = slots[word]:atomic_load({ down, along, across }, { mask = wanted, order = "relaxed" })
+      common = seen[word] & common
+    end
+  until (common:ne(0) | ~wanted):all()
   local earlier, word = {}, 0
   for k, dtype in ipairs(how.dtypes) do
     local bits = gpu.zeros(shape, "u64")
     for half in gpu.unroll(0, words_in(dtype) - 1) do
       word = word + 1
-      local seen
-      repeat
-        seen = slots[word]:atomic_load({ down, along, across }, { mask = wanted, order = "relaxed" })
-      until (seen:ge(FILLED) | ~wanted):all()
-      bits = bits | (seen & FILLED - 1) << 32 * half
+      bits = bits | (seen[word] & FILLED - 1) << 32 * half
     end
     earlier[k] = from_bits(bits, dtype)
   end
@@ -137,10 +152,7 @@ end, { name = "scan" })
 local function scan_folded(outs, xs, how)
   if xs[1].size == 0 then return end
   if cpu_tiles.pay(xs[1].size, xs[1]) and require "gpu.arrays.cpu.scans"(outs, xs, how) then return end
-  local words, outer, length, inner = 0, table.unpack(xs[1].shape)
-  for _, dtype in ipairs(how.dtypes) do
-    words = words + words_in(dtype)
-  end
+  local words, outer, length, inner = words_of(how), table.unpack(xs[1].shape)
   local area, warps = inner == 1 and length >= LONG_LINE and 2 * AREA or AREA, WARPS
   area = area >> math.min(words // 2, 2) -- so that it stays in registers
   -- Where no block waits for another, many warps with few elements each hide the shuffles best.

@@ -16,7 +16,8 @@ local KEPT <const>, REDUCED <const> = 1, 2
 local LANES, WARPS = 32, 4
 local TILES_AT_ONCE, LEAST_STEPS = 4, 3 -- the second along a line that threads share
 local UNSPLIT_ROUNDS, MOST_ROUNDS = 16, 64
-local SHARED_ROUNDS = 4 -- a line that gives each warp of a block this many is shared among them
+local SHARED_ROUNDS = 4 -- a line that gives each warp of a block this many is shared among them, as is any if blocks are few
+local LAUNCH_ROUNDS = 3 -- take as long as the second launch that a split needs
 local LAST_POSITION <const> = 0x7FFFFFFF
 
 -- How far lines are split among blocks.
@@ -213,7 +214,9 @@ local function choose_tile(plan, extents, bytes, least_side, has_vectors)
   plan.at_once = steps <= at_once + 2 and steps or at_once
   local spare = LANES * WARPS * share * math.max(at_once // covering(steps, 1, at_once), 1) // (side * width)
   local height = 1
-  if steps < SHARED_ROUNDS * at_once * spare then
+  local splitting = plan.splitting
+  local leaves_enough = outer * gpu.cdiv(inner, width) >= splitting.enough_blocks * spare
+  if steps < (leaves_enough and SHARED_ROUNDS or 1) * at_once * spare then
     height = covering(outer // 4, 1, spare)
     local wider = covering(inner // (4 * width), 1, spare // height)
     width, spare = width * wider, spare // height // wider
@@ -227,8 +230,7 @@ local function choose_tile(plan, extents, bytes, least_side, has_vectors)
 
   local rounds, blocks = gpu.cdiv(length, side * spare * plan.at_once), gpu.cdiv(outer, height) * gpu.cdiv(inner, width)
   plan.all_rounds, plan.rounds, plan.is_short = rounds, rounds, rounds == 1
-  local splitting = plan.splitting
-  if blocks < splitting.enough_blocks or rounds > UNSPLIT_ROUNDS then
+  if rounds * (1 - blocks / splitting.enough_blocks) > LAUNCH_ROUNDS or rounds > UNSPLIT_ROUNDS then
     plan.rounds = math.min(math.max(blocks * rounds // splitting.most_blocks, splitting.least_rounds), MOST_ROUNDS)
   end
   plan.parts = { outer, gpu.cdiv(rounds, plan.rounds), inner }

@@ -85,7 +85,7 @@ end
 -- The share of a side that does useful work. Each cut of a run may waste a sector.
 ---@param size integer
 ---@param side integer
----@param bytes integer
+---@param bytes number
 ---@return number
 local function efficiency(size, side, bytes)
   local tiles = gpu.cdiv(size, side)
@@ -102,7 +102,7 @@ end
 local function choose_sides(height, width, area, bytes, transposing, least_rows)
   local best, best_score = {}, 0
   for _, columns in ipairs { 64, 128, 32, 256, 16, 512, 1024 } do
-    local score = efficiency(width, columns, bytes)
+    local score = efficiency(width, columns, bytes / 2) -- a cut costs double where it is written
       * efficiency(height, area // columns, transposing and bytes or groups.SECTOR)
     if score > 1.1 * best_score and area // columns >= least_rows then
       best, best_score = { area // columns, columns }, score
