@@ -234,6 +234,17 @@ support.each_device("the kernels for large arrays", function()
     end
   end)
 
+  it("transpose pixels whole, and channels that are too few for a tile's rows", function()
+    for _, case in ipairs {
+      { { 70, 41, 3 }, { 2, 1, 3 } },
+      { { 9, 70, 4 }, { 1, 3, 2 } },
+      { { 33, 5, 9, 2 }, { 4, 2, 3, 1 } },
+    } do
+      local x = plain.small(case[1], "f32"):permute(case[2])
+      same(flat(x), x:clone())
+    end
+  end)
+
   it("transpose four long rows", function()
     local x = plain.small({ 1500, 4 }, "f32"):transpose()
     same(flat(x), x:clone())

@@ -156,6 +156,14 @@ support.each_device("the norms", function()
       check("rms_norm", rows, false, 1e-4)
     end)
   end
+
+  it("are right where many short rows of all those kinds share a tile", function()
+    local rows = harness.grid({ 700, 5 }, function(r, i)
+      local kind = ROWS[r % #ROWS + 1]
+      return kind[1] + kind[2] * math.sin(r + i * 1.7)
+    end)
+    check("layer_norm", rows, true, 0.02)
+  end)
 end)
 
 support.each_device("gpu.histogram", function(device)

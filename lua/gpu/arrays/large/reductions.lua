@@ -16,7 +16,7 @@ local KEPT <const>, REDUCED <const> = 1, 2
 local LANES, WARPS = 32, 4
 local TILES_AT_ONCE, LEAST_STEPS = 4, 3 -- the second along a line that threads share
 local UNSPLIT_ROUNDS, MOST_ROUNDS = 16, 64
-local SHARED_ROUNDS = 4 -- a line that gives each warp of a block this many is shared among them, as is any if blocks are few
+local SHARED_ROUNDS = 4 -- a line that gives each warp of a block this many is shared among them; if blocks are few, one
 local LAUNCH_ROUNDS = 3 -- take as long as the second launch that a split needs
 local LAST_POSITION <const> = 0x7FFFFFFF
 

@@ -12,6 +12,7 @@ local tiling = {}
 local ROWS <const>, COLUMNS <const> = 1, 2
 local AREA = 2048 -- twice that if a tile is transposed, and half if it has no vectors
 local FEWEST_COLUMNS = 8 -- narrower axes are better read as that many streams than transposed
+local LANES = 32
 local LONG_RUN = 256 -- bytes: what is wasted at the ends of such a run does not matter
 
 ---@class gpu.TiledPath: gpu.Path
@@ -62,7 +63,28 @@ local function leading_run(axes, set, wanted)
   return run, nil
 end
 
--- The axes of the rows and of the columns, and whether the guide is best read along the rows.
+-- The elements in the axes before one of them.
+---@param axes gpu.Axis[]
+---@param axis gpu.Axis
+---@return integer
+local function run_before(axes, axis) return (leading_run(axes, { [axis] = true }, false)) end
+
+-- Whether the guide is best read along the rows.
+---@param own_order gpu.Axis[] the guide's
+---@param taken table<gpu.Axis, boolean> for the columns
+---@param bytes integer
+---@param first gpu.Axis of the columns
+---@return boolean
+local function transposes(own_order, taken, bytes, first)
+  local common, after = leading_run(own_order, taken, true)
+  if common > 1 then -- as a pixel's channels are; lanes along the columns would then each read a line of their own
+    return common * bytes < groups.VECTOR and after ~= nil and after.extent >= FEWEST_COLUMNS
+  end
+  local run, following = leading_run(own_order, taken, false)
+  return run * bytes >= groups.VECTOR and (run >= FEWEST_COLUMNS or following ~= first)
+end
+
+-- The axes of the rows and of the columns. The columns end early at an axis that the guide needs to fill its sectors.
 ---@param axes gpu.Axis[]
 ---@param guide integer
 ---@param bytes integer of its elements
@@ -72,14 +94,15 @@ local function divide(axes, guide, bytes)
   for _, axis in ipairs(axes) do
     local run, wanted = leading_run(own_order, taken, true)
     if run * bytes >= LONG_RUN then return {}, axes, false end
-    if width >= (axis == wanted and FEWEST_COLUMNS or LONG_RUN) then break end
+    local is_near = run_before(own_order, axis) * bytes < 2 * groups.SECTOR
+    if width >= (axis == wanted and FEWEST_COLUMNS or is_near and LANES or LONG_RUN) then break end
     taken[axis], columns[#columns + 1], width = true, axis, width * axis.extent
   end
   local rows = {}
   for _, axis in ipairs(own_order) do
     rows[#rows + 1] = not taken[axis] and axis or nil
   end
-  return rows, columns, leading_run(own_order, taken, false) * bytes >= groups.VECTOR
+  return rows, columns, transposes(own_order, taken, bytes, columns[1])
 end
 
 -- The share of a side that does useful work. Each cut of a run may waste a sector.
@@ -161,7 +184,8 @@ function tiling.plan(axes, bytes, count, total)
   local lists, vector, side_of = { rows, columns }, groups.VECTOR // widest, {}
   local in_vectors = { transposing, columns[1].extent % vector == 0 }
   for k in pairs(bytes) do
-    side_of[k] = transposing and k > count and groups.in_memory_order(axes, k)[1] == rows[1] and ROWS or COLUMNS
+    side_of[k] = transposing and k > count and (k == guide or groups.in_memory_order(axes, k)[1] == rows[1]) and ROWS
+      or COLUMNS
     local first = lists[side_of[k]][1]
     if first.strides[k] ~= 0 and not groups.has_vectors(axes, first, k, vector) then in_vectors[side_of[k]] = false end
   end
