@@ -75,7 +75,7 @@ local function careful_rows(how, shape, i, out, x, eps, ...)
   end
   local sizes = gpu.zeros(shape, dtype)
   for step = 1, steps do
-    sizes = gpu.maximum(sizes, halved(step):abs())
+    sizes = gpu.maximum(sizes, gpu.abs(halved(step)))
   end
   local limit = dtype == "f64" and 2.0 ^ 1000 or 2.0 ^ 120
   local scale = 1 / gpu.clamp(gpu.maximum(sizes:max(2), math.sqrt(math.abs(eps))), 1 / limit, limit)
