@@ -94,11 +94,11 @@ INLINE U32 narrow_to_BF16(F32 x) {
   return isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Rounds to odd: a later rounding to fewer bits then gives what a single one would.
+// Rounds to odd, so that a later rounding to f16 or bf16 gives what a single one would. It keeps only 13 bits, which f32
+// holds exactly even where bf16 is subnormal.
 INLINE F32 sticky_F32(F64 x) {
-  F32 nearest = (F32)x;
-  F64 size = fabs(x), rounded = fabs((F64)nearest);
-  return F32_of_bits((bits_of_F32(nearest) - (rounded > size)) | (rounded < size) | (rounded > size));
+  const U64 dropped = ((U64)1 << 40) - 1, bits = bits_of_F64(x);
+  return (F32)F64_of_bits((bits | ((bits & dropped) + dropped)) & ~dropped);
 }
 
 INLINE F64 sticky_F64(I64 x) {

@@ -101,7 +101,8 @@ local function choose_box(orders, extents, area)
   for axis, side in ipairs(sides) do
     local is_whole = side == extents[axis]
     if axis == #sides or not is_whole or side > LONGEST_EXACT then
-      sides[axis] = tiles.side(extents[axis], is_whole and math.maxinteger or side)
+      local side_for = axis == #sides and #orders == 1 and tiles.row_side or tiles.side
+      sides[axis] = side_for(extents[axis], is_whole and math.maxinteger or side)
     end
   end
   return sides

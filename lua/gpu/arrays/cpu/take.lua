@@ -44,6 +44,10 @@ local function take_folded(out, x, indices)
   if indices.ndim > 1 and inner <= LONG_ROW then
     shape[3], shape[2] = inner, inner == 1 and count <= LONG_ROW and count or shape[2]
   end
+  if outer > 1 and out.strides[1] < out.strides[2] then -- only rows with one pitch are written in place
+    shape[1], shape[2] = tiles.rest(outer, area, shape[3]), 1
+    grid[1], grid[2] = gpu.cdiv(outer, shape[1]), count
+  end
   kernel_for(shape):launch(grid, out, x, indices, shape)
 end
 
@@ -59,7 +63,7 @@ local function folds_in_place(x, axis)
 end
 
 -- If the axes are out of order, either x or the result has to be rearranged, and it is the smaller.
----@param out gpu.Array row-major
+---@param out gpu.Array that folds in place
 ---@param x gpu.Array
 ---@param indices gpu.Array of the result's shape, or of rank 1 to serve every line
 ---@param axis integer
@@ -75,6 +79,9 @@ local function take(out, x, indices, axis)
     end
     if folds_in_place(x:permute(order), place) then
       local target = out:permute(order)
+      if order[x.ndim] == x.ndim and folds_in_place(target, place) then
+        return take(target, x:permute(order), indices, place)
+      end
       local taken <close> = gpu.empty(target.shape, { dtype = x.dtype, device = "cpu" })
       take(taken, x:permute(order), indices, place)
       target:copy(taken)
