@@ -94,8 +94,8 @@ INLINE U32 narrow_to_BF16(F32 x) {
   return isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Rounds to odd, so that a later rounding to f16 or bf16 gives what a single one would. It keeps only 13 bits, which f32
-// holds exactly even where bf16 is subnormal.
+// Rounds to odd, so that a later rounding to f16 or bf16 gives what a single one would. It keeps only 13 bits, which
+// f32 holds exactly even where bf16 is subnormal.
 INLINE F32 sticky_F32(F64 x) {
   const U64 dropped = ((U64)1 << 40) - 1, bits = bits_of_F64(x);
   return (F32)F64_of_bits((bits | ((bits & dropped) + dropped)) & ~dropped);

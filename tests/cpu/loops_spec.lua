@@ -108,25 +108,32 @@ describe("the CPU's loops", function()
       expect(got:totable(), list(2 * sign, function(i) return decode(i - 1) end), "code")
     end)
 
-    it("round to " .. dtype .. " at and beside every tie", function()
-      local inputs, want = { 0 / 0 }, { 0 / 0 }
-      local function add(x, code)
-        code = (format.overflows or format.infinite and x == math.huge) and code or math.min(code, format.top)
-        local negative = #inputs % 2 == 0
-        table.insert(inputs, negative and -x or x)
-        table.insert(want, decode(negative and sign + code or code))
-      end
-      for code = 0, format.top do
-        local tie = ("I4"):unpack(("f"):pack((finite(code) + finite(code + 1)) / 2))
-        add(f32_of_bits(tie - 1), code)
-        add(f32_of_bits(tie), code + code % 2)
-        add(f32_of_bits(tie + 1), code + 1)
-      end
-      add(math.huge, format.top + 1)
-      local bytes = map(function(t) return t:astype(dtype) end, dtype, gpu.array(inputs)):tobytes()
-      local got = list(#inputs, function(i) return decode((packing:unpack(bytes, (i - 1) * format.width // 8 + 1))) end)
-      expect(got, want, "rounding", inputs)
-    end)
+    for _, from in ipairs(format.width == 16 and { "f32", "f64" } or { "f32" }) do
+      local float, bits = from == "f32" and "f" or "d", from == "f32" and "I4" or "I8"
+      local function beside(x, steps) return (float:unpack(bits:pack(bits:unpack(float:pack(x)) + steps))) end
+      it(("round %s to %s at and beside every tie"):format(from, dtype), function()
+        local inputs, want = { 0 / 0 }, { 0 / 0 }
+        local function add(x, code)
+          code = (format.overflows or format.infinite and x == math.huge) and code or math.min(code, format.top)
+          local negative = #inputs % 2 == 0
+          table.insert(inputs, negative and -x or x)
+          table.insert(want, decode(negative and sign + code or code))
+        end
+        for code = 0, format.top do
+          local tie = (finite(code) + finite(code + 1)) / 2
+          add(beside(tie, -1), code)
+          add(tie, code + code % 2)
+          add(beside(tie, 1), code + 1)
+        end
+        add(math.huge, format.top + 1)
+        local bytes = map(function(t) return t:astype(dtype) end, dtype, gpu.array(inputs, from)):tobytes()
+        local got = list(
+          #inputs,
+          function(i) return decode((packing:unpack(bytes, (i - 1) * format.width // 8 + 1))) end
+        )
+        expect(got, want, "rounding", inputs)
+      end)
+    end
   end
 
   local integers = { i8 = 8, i16 = 16, i32 = 32, i64 = 64, u8 = 8, u16 = 16, u32 = 32 }
