@@ -40,4 +40,19 @@ support.each_device("what the fuzzer found:", function()
       assert.error_matches(function() run(mean, 1, gpu.array({ 1, 0, 1 }, dtype), out) end, "padding")
     end
   end)
+
+  it("errors may leave a loop of products unreachable", function()
+    local function contradicts(one, x, b)
+      local job = gpu.bid(1)
+      if #x >= 40 * one then error("job " .. job .. " has too many") end
+      if #x < 40 * one then error("job " .. job .. " has too few") end
+      local sums = gpu.full({ 56, 112 }, 2, "f32")
+      for k = 1, (job + 2) % 7 do
+        local a = (gpu.arange(56 * 64) % 5):reshape({ 56, 64 }):astype "f16"
+        sums = sums + gpu.matmul(a, b:load({ k, job }, { 64, 112 }, { pad = 4 }))
+        if sums:eq(0.5 * one):any() then error("job " .. job) end
+      end
+    end
+    assert.error_matches(function() run(contradicts, 3, 1, gpu.ones(40), gpu.ones({ 380, 336 }, "f16")) end, "too many")
+  end)
 end)

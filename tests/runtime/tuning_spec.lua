@@ -14,8 +14,8 @@ local bump = gpu.kernel(function(a, waste)
   if a[1] >= 3 then error "ran on its own output" end
   a:store(1, gpu.where(junk < 0, junk, t + 1))
 end, { name = "bump" })
--- Enough to stand out on a GPU that other processes take turns at.
-local WASTE = (support.standin or gpu.devices()[1].id == "cpu") and 20000 or 1000000
+-- Enough to stand out where other processes take turns at the device.
+local WASTE = support.standin and 20000 or gpu.devices()[1].id == "cpu" and 300000 or 1000000
 local SLOW, FAST = { waste = WASTE }, { waste = 0 }
 
 -- Whether `f` searched. A profile counts launches, which unlike Lua's variables are not put back.

@@ -255,7 +255,7 @@ void glsl_statement(Emitter *e, const Node *node) {
   case OP_UPDATE: emit_update(e, node); break;
   case OP_RECORD: emit_record(e, node); break;
   case OP_BARRIER: emit_barrier(e, node); break;
-  // NVIDIA's compiler can crash on products that it finds that no thread reaches.
+  // Hidden, since NVIDIA's compiler can crash where exits leave a loop of products unreachable.
   case OP_EXIT: line(e, "if (unknown_zero() == 0) return;"); break;
   case OP_SYNC_WARP:
   case OP_FENCE_DEVICE:
