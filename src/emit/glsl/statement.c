@@ -3,6 +3,7 @@
 
 #include "emit/glsl/emit.h"
 #include "emit/glsl/emitter.h"
+#include "lower/loops.h"
 
 // ---- Vectors. Neighbouring elements travel as a u32, a uvec2 or a uvec4, which keeps narrow ones packed.
 
@@ -238,6 +239,12 @@ static void emit_barrier(Emitter *e, const Node *node) {
   line(e, "sync_%s();", node->thread_notes && node->thread_notes->orders_arrays ? "block" : "shared");
 }
 
+// NVIDIA's compiler can crash where exits leave a loop of products unreachable, so they are hidden from it. Not so
+// within a loop, where it can fail on a hidden one.
+static void emit_exit(Emitter *e, const Node *node) {
+  line(e, "%sreturn;", enclosing_loop(node) ? "" : "if (unknown_zero() == 0) ");
+}
+
 void glsl_statement(Emitter *e, const Node *node) {
   switch (node->op) {
   case OP_SHUFFLE:
@@ -255,8 +262,7 @@ void glsl_statement(Emitter *e, const Node *node) {
   case OP_UPDATE: emit_update(e, node); break;
   case OP_RECORD: emit_record(e, node); break;
   case OP_BARRIER: emit_barrier(e, node); break;
-  // Hidden, since NVIDIA's compiler can crash where exits leave a loop of products unreachable.
-  case OP_EXIT: line(e, "if (unknown_zero() == 0) return;"); break;
+  case OP_EXIT: emit_exit(e, node); break;
   case OP_SYNC_WARP:
   case OP_FENCE_DEVICE:
   case OP_RESERVE: cuda_statement(e, node); break; // these read the same in both
