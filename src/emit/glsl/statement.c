@@ -3,7 +3,6 @@
 
 #include "emit/glsl/emit.h"
 #include "emit/glsl/emitter.h"
-#include "lower/loops.h"
 
 // ---- Vectors. Neighbouring elements travel as a u32, a uvec2 or a uvec4, which keeps narrow ones packed.
 
