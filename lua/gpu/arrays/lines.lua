@@ -16,7 +16,7 @@ local LEAST_RUN = 64 -- the elements of a long line that one tile holds
 ---@param first integer
 ---@param last integer
 ---@return integer[]
-function lines.folded(x, first, last)
+local function folded_shape(x, first, last)
   local folded = { 1, 1, 1 }
   for axis, extent in ipairs(x.shape) do
     local part = axis < first and 1 or axis <= last and 2 or 3
@@ -30,7 +30,13 @@ end
 ---@param first integer
 ---@param last integer
 ---@return gpu.Array
-function lines.fold(x, first, last) return core.regroup(x, lines.folded(x, first, last)) end
+function lines.fold(x, first, last) return core.regroup(x, folded_shape(x, first, last)) end
+
+-- Whether folding round one axis gives a view.
+---@param x gpu.Array
+---@param axis integer
+---@return boolean
+function lines.folds_in_place(x, axis) return (pcall(x.reshape, x, folded_shape(x, axis, axis))) end
 
 -- The shape of tiles for a folded array. The axes are served in the order of their strides, and the last takes what
 -- is left of the area, so arrays of many shapes share a variant.

@@ -159,7 +159,7 @@ end
 ---@param axis integer
 ---@return boolean
 local function is_large(result, x, axis)
-  return groups.pays(result.size, x) or groups.pays(x.size, x) and not pcall(x.reshape, x, lines.folded(x, axis, axis))
+  return groups.pays(result.size, x) or groups.pays(x.size, x) and not lines.folds_in_place(x, axis)
 end
 
 ---@param name string

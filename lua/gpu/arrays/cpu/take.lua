@@ -51,24 +51,13 @@ local function take_folded(out, x, indices)
   kernel_for(shape):launch(grid, out, x, indices, shape)
 end
 
----@param x gpu.Array
----@param axis integer
----@return boolean
-local function folds_in_place(x, axis)
-  local shape, outer = x.shape, 1
-  for earlier = 1, axis - 1 do
-    outer = outer * shape[earlier]
-  end
-  return (pcall(x.reshape, x, { outer, shape[axis], -1 }))
-end
-
 -- If the axes are out of order, either x or the result has to be rearranged, and it is the smaller.
 ---@param out gpu.Array that folds in place
 ---@param x gpu.Array
 ---@param indices gpu.Array of the result's shape, or of rank 1 to serve every line
 ---@param axis integer
 local function take(out, x, indices, axis)
-  if indices.ndim == 1 and out.size < x.size and not folds_in_place(x, axis) then
+  if indices.ndim == 1 and out.size < x.size and not lines.folds_in_place(x, axis) then
     local order, strides, place = {}, x.strides, axis
     for k = 1, x.ndim do
       order[k] = k
@@ -77,9 +66,9 @@ local function take(out, x, indices, axis)
     for k, own in ipairs(order) do
       if own == axis then place = k end
     end
-    if folds_in_place(x:permute(order), place) then
+    if lines.folds_in_place(x:permute(order), place) then
       local target = out:permute(order)
-      if order[x.ndim] == x.ndim and folds_in_place(target, place) then
+      if order[x.ndim] == x.ndim and lines.folds_in_place(target, place) then
         return take(target, x:permute(order), indices, place)
       end
       local taken <close> = gpu.empty(target.shape, { dtype = x.dtype, device = "cpu" })
